@@ -1,0 +1,53 @@
+"""Train with several optimizers without gradient leaks, audit any script for them, and diff two runs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from gradtight.errors import GradtightError, GradtightWarning
+
+if TYPE_CHECKING:
+    from gradtight.training.callbacks import Callback
+    from gradtight.training.ema import EMA
+    from gradtight.training.engine import Engine
+    from gradtight.training.gather import gather
+    from gradtight.training.loss import Loss
+    from gradtight.training.phase import Phase
+    from gradtight.training.updater import Update, Updater, minimize
+
+__all__ = [
+    "EMA",
+    "Callback",
+    "Engine",
+    "GradtightError",
+    "GradtightWarning",
+    "Loss",
+    "Phase",
+    "Update",
+    "Updater",
+    "gather",
+    "minimize",
+]
+
+# Loaded on first use, so that the command line and the audit's launcher do not import torch.
+_MODULES = {
+    "Callback": "training.callbacks",
+    "EMA": "training.ema",
+    "Engine": "training.engine",
+    "Loss": "training.loss",
+    "Phase": "training.phase",
+    "Update": "training.updater",
+    "Updater": "training.updater",
+    "gather": "training.gather",
+    "minimize": "training.updater",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'gradtight' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"gradtight.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The `gradtight` command. Nothing here imports torch until a command needs it."""

@@ -1,0 +1,32 @@
+"""The entry point: parse the command line and hand over to one command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from gradtight.errors import GradtightError
+
+# Each is a module here with `add_to(commands)`, whose parser sets `run(options) -> int` as a default.
+COMMANDS = ("audit", "explain", "record", "diff", "train", "vocode")
+WRONG_USAGE = 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="gradtight", description="Find and prevent silent gradient faults in PyTorch training."
+    )
+    parser.add_argument("--version", action="version", version=f"gradtight {version('gradtight')}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for name in COMMANDS:
+        try:
+            import_module(f"gradtight.cli.{name}").add_to(commands)
+        except ModuleNotFoundError:
+            continue
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except GradtightError as error:
+        print(f"gradtight: {error}", file=sys.stderr)
+        return WRONG_USAGE

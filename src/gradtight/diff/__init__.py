@@ -1,0 +1,1 @@
+"""Traces of training runs, and their comparison."""

@@ -1,0 +1,1 @@
+"""Watching a live program: hooks, call sites and names become events."""

@@ -1,0 +1,1 @@
+"""Complete trainers, written against the public API alone."""

@@ -1,0 +1,1 @@
+"""Training whose gradients are right by construction."""
