@@ -1,0 +1,96 @@
+"""Every way in which a Python process can end and still run code first."""
+
+import atexit
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from types import FrameType
+from typing import Any, NoReturn
+
+
+class Exits:
+    """Calls `finish` as the process ends, and `abandon` if it turns out to be a DataLoader's worker."""
+
+    def __init__(self, finish: Callable[[BaseException | None], None], abandon: Callable[[], None]) -> None:
+        self._finish = finish
+        self._abandon = abandon
+        self._finishing = False
+        self._terminated = False
+
+    def install(self) -> None:
+        # Python leaves an uncaught exception there, whoever owns `sys.excepthook`.
+        atexit.register(lambda: self.finish(getattr(sys, "last_value", None)))
+        self._wrap_hard_exit()
+        self._wrap_multiprocessing()
+        in_main_thread = threading.current_thread() is threading.main_thread()
+        if in_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+
+    def finish(self, error: BaseException | None) -> None:
+        self._finishing = True
+        try:
+            self._finish(error)
+        finally:
+            self._finishing = False
+            if self._terminated:
+                signal.signal(signal.SIGTERM, signal.SIG_DFL)
+                signal.raise_signal(signal.SIGTERM)
+
+    def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
+        # A program that installs its own handler and chains to this one (Lightning does) decides
+        # for itself when to end.
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            self._terminated = True
+            if not self._finishing:
+                self.finish(None)
+
+    def _wrap_hard_exit(self) -> None:
+        hard_exit = os._exit
+
+        def _exit(status: int) -> NoReturn:
+            try:
+                self.finish(_cause(sys.exc_info()[1]))
+            finally:
+                hard_exit(status)
+
+        os._exit = _exit
+
+    def _wrap_multiprocessing(self) -> None:
+        # `_bootstrap` is private, but it is the one caller of a subclass's `run`, and it swallows the
+        # exception that ended the child.
+        bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
+
+        def _bootstrap(child: Any, *args: Any, **kwargs: Any) -> Any:
+            if _loads_data(child):
+                self._abandon()
+            else:
+                child.run = self._finishing_on_error(child.run)
+            return bootstrap(child, *args, **kwargs)
+
+        BaseProcess._bootstrap = _bootstrap  # type: ignore[attr-defined]
+
+    def _finishing_on_error(self, run: Callable[[], None]) -> Callable[[], None]:
+        def watched_run() -> None:
+            try:
+                run()
+            except BaseException as error:
+                self.finish(_cause(error))
+                raise
+
+        return watched_run
+
+
+def _cause(error: BaseException | None) -> BaseException | None:
+    """The exception behind an exit: torch's `spawn` catches a child's error and calls `sys.exit(1)`."""
+    if isinstance(error, SystemExit):
+        return error.__context__ if error.code else None
+    return error
+
+
+def _loads_data(child: BaseProcess) -> bool:
+    # `get_worker_info` is only set later, once the worker is running the user's code.
+    module = getattr(getattr(child, "_target", None), "__module__", None)
+    return str(module).startswith("torch.utils.data.")

@@ -1,0 +1,105 @@
+"""The launcher's side within a watched process: it starts the watcher, counts steps and ends it."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any, NoReturn, Protocol
+
+from gradtight.probe.exits import Exits
+
+# The launcher ends a stopped process within seconds. This bounds the wait if the launcher has died.
+LONGEST_WAIT_SECONDS = 120
+
+
+class Watcher(Protocol):
+    def finish(self, error: BaseException | None) -> None:
+        """The process is ending, by `error` if there is one: write what was seen."""
+
+    def abandon(self) -> None:
+        """Remove all hooks and write nothing: this is a forked copy, or a DataLoader's worker."""
+
+
+class Process:
+    """What a watcher is told of the process that it watches."""
+
+    def __init__(self, folder: Path) -> None:
+        plan = json.loads((folder / "plan.json").read_text(encoding="utf-8"))
+        self.settings: dict[str, Any] = plan["settings"]
+        self._folder = folder
+        self._start: Callable[[Process], Watcher] = resolve_name(plan["watcher"])
+        self._limit: int | None = plan["steps"]
+        self._watcher: Watcher | None = None
+        self._exits = Exits(self._finish, self._abandon)
+        self._begin()
+        self._exits.install()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._forked)
+
+    def count_step(self) -> None:
+        """Note that an optimizer step has ended. At the launcher's limit, this does not return."""
+        self._steps += 1
+        self._read_rank()
+        if self._steps == 1 and self._limit is not None:
+            self._tell("training", "")
+        if self._steps == self._limit:
+            self._stop()
+
+    def _read_rank(self) -> None:
+        distributed = sys.modules["torch"].distributed
+        if distributed.is_available() and distributed.is_initialized():
+            self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
+
+    def _begin(self) -> None:
+        self.output = self._folder / f"{time.time_ns()}-{os.getpid()}.output"
+        self.rank, self.world_size = 0, 1
+        self._steps = 0
+        self._watcher = self._start(self)
+
+    def _forked(self) -> None:
+        if self._watcher is not None:
+            self._abandon()
+            self._attempt("start", self._begin)
+
+    def _abandon(self) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            self._attempt("leave", watcher.abandon)
+
+    def _finish(self, error: BaseException | None) -> None:
+        watcher, self._watcher = self._watcher, None
+        if watcher is not None:
+            self._attempt("finish", lambda: watcher.finish(error))
+
+    def _stop(self) -> NoReturn:
+        # An exception could be swallowed, or reach a handler that saves this short run over a real
+        # checkpoint. Leaving at once would break the ranks that are still in their last collective.
+        self._exits.finish(None)
+        for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+            if stream is not None:
+                with suppress(OSError, ValueError, AttributeError):
+                    stream.flush()
+        self._tell("stopped", str(self.world_size))
+        try:
+            time.sleep(LONGEST_WAIT_SECONDS)
+        finally:
+            os._exit(0)
+
+    def _attempt(self, verb: str, action: Callable[[], None]) -> None:
+        try:
+            action()
+        except Exception as error:
+            self._tell("problem", f"the watcher of rank {self.rank} failed to {verb}: {error!r}\n")
+
+    def _tell(self, kind: str, text: str) -> None:
+        with suppress(OSError), (self._folder / f"{os.getpid()}.{kind}").open("a", encoding="utf-8") as file:
+            file.write(text)
+
+
+def watch_this_process(folder: str) -> None:
+    # The exit hooks keep it alive.
+    Process(Path(folder))
