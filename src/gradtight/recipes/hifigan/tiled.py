@@ -1,0 +1,89 @@
+"""A convolution that does fewer multiplications, for the discriminators' heavy layers on a CPU.
+
+The signal is cut into overlapping tiles. Tiles and kernels go through a linear transform after which
+convolving is multiplying point by point, so that summing over channels is one batched matrix product.
+Every step is an ordinary torch operation: gradients of any order come from autograd.
+"""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+# A larger share of the batch at once falls out of the processor's cache, and takes twice as long.
+_ELEMENTS_AT_ONCE = 1 << 20
+
+
+class TiledConv1d(nn.Conv1d):
+    """`nn.Conv1d` to rounding, given an odd kernel, `padding=kernel // 2`, a bias and no dilation."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # GPU libraries choose among such algorithms themselves, and 16 bits are too few for the transforms.
+        if not input.is_cpu or torch.is_autocast_enabled("cpu"):
+            return super().forward(input)
+        taps = math.ceil(self.kernel_size[0] / self.stride[0])
+        transforms = _toom_cook(taps, outputs=4) if taps <= 5 else _fourier(taps, outputs=32)
+        transforms = _Transforms(*(matrix.to(input.dtype) for matrix in transforms))
+        kernels = self._transformed_kernels(transforms.kernel)
+        # Each part reads all the kernels, so a part is never smaller than they are.
+        rows = math.ceil(max(_ELEMENTS_AT_ONCE, kernels.numel()) / input[0].numel())
+        return torch.cat([self._convolve(part, kernels, transforms) for part in input.split(rows)])
+
+    def _transformed_kernels(self, transform: Tensor) -> Tensor:
+        """(points * groups, outputs of a group, inputs of a group * stride)."""
+        (points, taps), (stride,) = transform.shape, self.stride
+        weight = self.weight
+        if stride > 1:  # A stride becomes that many channels, each with every stride-th tap.
+            weight = nn.functional.pad(weight, (0, -weight.shape[2] % stride)).unflatten(2, (taps, stride)).mT
+        kernels = transform @ weight.reshape(-1, taps).T
+        return kernels.view(points * self.groups, self.out_channels // self.groups, -1)
+
+    def _convolve(self, signal: Tensor, kernels: Tensor, transforms: "_Transforms") -> Tensor:
+        (batch, _, samples), (stride,), left = signal.shape, self.stride, self.kernel_size[0] // 2
+        (points, span), step = transforms.tile.shape, len(transforms.output)
+        length = math.ceil(samples / stride)
+        count = math.ceil(length / step)
+
+        padded = nn.functional.pad(signal, (left, ((count - 1) * step + span) * stride - left - samples))
+        tiles = padded.unfold(2, span * stride, step * stride).unflatten(3, (span, stride))
+        tiles = transforms.tile @ tiles.permute(1, 4, 0, 2, 3).reshape(-1, span).T
+        products = kernels @ tiles.view(len(kernels), -1, batch * count)
+        output = (products.view(points, -1).T @ transforms.output.T).view(self.out_channels, batch, -1)
+        assert self.bias is not None
+        return output[..., :length].transpose(0, 1) + self.bias.unsqueeze(1)
+
+
+class _Transforms(NamedTuple):
+    """Matrices with which `output @ ((kernel @ w) * (tile @ x))` slides the taps `w` along the tile `x`."""
+
+    tile: Tensor
+    kernel: Tensor
+    output: Tensor
+
+
+@cache
+def _toom_cook(taps: int, outputs: int) -> _Transforms:
+    """Winograd's minimal filtering: polynomials are multiplied by their values at a few points and infinity."""
+    span = outputs + taps - 1
+    points = torch.tensor([0, 1, -1, 2, -2, 0.5, -0.5][: span - 1], dtype=torch.float64)
+
+    def evaluation(terms: int) -> Tensor:
+        return torch.cat([torch.vander(points, terms, increasing=True), torch.eye(terms)[-1:]])
+
+    return _Transforms(evaluation(span).inverse().T, evaluation(taps), evaluation(outputs).T)
+
+
+@cache
+def _fourier(taps: int, outputs: int) -> _Transforms:
+    """The discrete Fourier transform, with Gauss's three real products in place of each complex one."""
+    span = 2 * math.ceil((outputs + taps - 1) / 2)
+    steps = torch.arange(span, dtype=torch.float64)
+    angles = torch.outer(steps[1 : span // 2], steps) * (2 * math.pi / span)
+    cos, sin = angles.cos(), angles.sin()
+    real_bins = torch.stack([torch.ones_like(steps), (-1) ** steps])
+    tile = torch.cat([real_bins, cos, sin, cos + sin])
+    kernel = torch.cat([real_bins, cos, sin, cos - sin])
+    output = torch.cat([real_bins / 2, cos - sin, cos + sin, sin]) * (2 / span)
+    return _Transforms(tile, kernel[:, :taps], output[:, : span - taps + 1].T)
