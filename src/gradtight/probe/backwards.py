@@ -1,0 +1,100 @@
+"""Backward passes, and the AMP scale that their losses carry."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.amp import GradScaler
+
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.nodes import Node, edges, is_linear
+from gradtight.probe.sites import Site, call_site
+
+_SCALE = "gradtight.scale"
+_UNSCALED = frozenset({1.0})
+
+
+@dataclass(eq=False)
+class BackwardCall:
+    """A call of `Tensor.backward` or `torch.autograd.backward`. It holds the graph, so do not keep it."""
+
+    losses: list[Tensor]
+    seeds: list[Tensor | None]
+    """The gradient that each loss starts from: 1 unless the caller gave another."""
+    inputs: Sequence[Any]
+    """The only tensors that get gradient; empty for all."""
+    site: Site
+    scales: frozenset[float]
+    """The AMP scales of the loss's terms: {1.0} without a scaler, and empty where that is unknown."""
+
+    @property
+    def scale(self) -> float:
+        return max(self.scales, default=1.0)
+
+
+class BackwardListener(Protocol):
+    def backward_begin(self, call: BackwardCall) -> None: ...
+
+    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None: ...
+
+
+def watch_backwards(hooks: Hooks, listener: BackwardListener) -> None:
+    """`autograd.grad` is left out, and so is a backward inside another, as reentrant checkpoints make."""
+    backwards = _Backwards(listener)
+    # Private: every alias of `backward`, however early it was imported, ends in this function.
+    hooks.around(torch.autograd, "_engine_run_backward", backwards.begin, backwards.end)
+    hooks.around(GradScaler, "scale", backwards.scale_begin, backwards.scale_end)
+
+
+class _Backwards:
+    def __init__(self, listener: BackwardListener) -> None:
+        self.listener = listener
+        self.scaling = False
+
+    def begin(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> BackwardCall | None:
+        # Private: the task's id is the one sign of a running backward that holds on autograd's threads too.
+        if not kwargs.get("accumulate_grad") or torch._C._current_graph_task_id() != -1:
+            return None
+        seeds, _, _, inputs = args
+        pairs = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if isinstance(root, Tensor)]
+        scales = frozenset().union(*(_scales(*pair) for pair in pairs)) if self.scaling else _UNSCALED
+        call = BackwardCall([p[0] for p in pairs], [p[1] for p in pairs], inputs, call_site(), scales)
+        self.listener.backward_begin(call)
+        return call
+
+    def end(self, call: BackwardCall, _: object, error: BaseException | None) -> None:
+        self.listener.backward_end(call, error)
+
+    def scale_begin(self, scaler: GradScaler, *_: Any, **__: Any) -> GradScaler | None:
+        return scaler if scaler.is_enabled() else None
+
+    def scale_end(self, scaler: GradScaler, scaled: object, _: object) -> None:
+        self.scaling = True
+        for tensor in scaled if isinstance(scaled, list | tuple) else [scaled]:
+            if isinstance(tensor, Tensor) and tensor.grad_fn:
+                tensor.grad_fn.metadata[_SCALE] = scaler.get_scale()  # type: ignore[index]
+
+
+def scale_of(node: Node) -> float:
+    """The factor that `GradScaler.scale` applied in this node, or 1."""
+    return float(node.metadata.get(_SCALE, 1.0))
+
+
+def _scales(loss: Tensor, seed: Tensor | None) -> set[float]:
+    # A seed of the caller's own may hold any scale, as in the second half of a split backward.
+    if loss.grad_fn is None or seed is None or not bool((seed == 1).all()):
+        return set()
+    found = set()
+    seen = set()
+    pending = [(loss.grad_fn, 1.0)]
+    while pending:
+        node, scale = entry = pending.pop()
+        if entry not in seen:
+            seen.add(entry)
+            if is_linear(node):
+                pending += [(child, scale * scale_of(node)) for child in edges(node)]
+            else:
+                found.add(scale)
+    return found

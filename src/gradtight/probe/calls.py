@@ -1,0 +1,39 @@
+"""Calls of modules, outside compiled regions."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+
+from gradtight.probe.hooks import Hooks, uncompiled
+
+Called = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], object]
+
+
+class _Depth(threading.local):
+    inside = False
+
+
+def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] | None = None) -> None:
+    """Tell `called(module, args, kwargs)` of each call that no module made, and `returned` of its output."""
+    # Private: a global forward hook would split compiled graphs, and slow every module down.
+    original = nn.Module._call_impl
+    depth = _Depth()
+
+    @uncompiled
+    def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or depth.inside:
+            return original(module, *args, **kwargs)
+        hooks.run(called, module, args, kwargs)
+        depth.inside = True
+        try:
+            output = original(module, *args, **kwargs)
+        finally:
+            depth.inside = False
+        if returned:
+            hooks.run(returned, output)
+        return output
+
+    hooks.replace(nn.Module, "_call_impl", _call_impl)

@@ -1,0 +1,84 @@
+"""Gradient clipping, and a scaler's unscaling."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import GeneratorType
+from typing import Any, Protocol
+
+from torch import Tensor
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.nn import utils
+
+from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight.probe.sites import Site, call_site
+
+
+@dataclass(eq=False)
+class ClipCall:
+    parameters: list[Tensor]
+    limit: float
+    by_norm: bool
+    site: Site
+    norm: Tensor | None = None
+    """The norm before clipping, once the call has returned it."""
+
+
+class ClipListener(Protocol):
+    def clip_begin(self, call: ClipCall) -> None: ...
+
+    def clip_end(self, call: ClipCall) -> None: ...
+
+
+def watch_clips(hooks: Hooks, listener: ClipListener) -> None:
+    running: list[ClipCall] = []
+
+    def begin(by_norm: bool, parameters: Any, *args: Any, **kwargs: Any) -> ClipCall | None:
+        if running:  # `clip_grad_norm_` calls `clip_grads_with_norm_`
+            return None
+        limit = args[0] if args else kwargs["max_norm" if by_norm else "clip_value"]
+        tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+        call = ClipCall(tensors, float(limit), by_norm, call_site())
+        listener.clip_begin(call)
+        running.append(call)
+        return call
+
+    def end(call: ClipCall, norm: Tensor | None, _: object) -> None:
+        running.clear()
+        call.norm = norm
+        listener.clip_end(call)
+
+    for function in (utils.clip_grad_norm_, utils.clip_grads_with_norm_, utils.clip_grad_value_):
+        by_norm = function is not utils.clip_grad_value_
+        # Each is a `no_grad` wrapper. Changing what it wraps reaches aliases that were imported earlier.
+        (cell,) = function.__closure__ or ()
+        watched = hooks.wrap(cell.cell_contents, lambda *a, _n=by_norm, **k: begin(_n, *a, **k), end)
+        hooks.replace(cell, "cell_contents", _with_a_list(watched))
+
+
+def _with_a_list(clip: Callable[..., Any]) -> Callable[..., Any]:
+    """Read an iterator of parameters once, so that both the probe and torch can see them."""
+
+    @uncompiled
+    def listed(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and not isinstance(parameters, Tensor):
+            items = list(parameters)
+            # torch warns of an empty generator, so it has to get the generator itself.
+            if items or not isinstance(parameters, GeneratorType):
+                parameters = items
+        return clip(parameters, *args, **kwargs)
+
+    return listed
+
+
+def watch_unscales(hooks: Hooks, unscaled: Callable[[Any, float, Site], object]) -> None:
+    """Tell `unscaled(optimizer, scale, site)` after a scaler has divided that optimizer's gradients."""
+
+    def begin(scaler: GradScaler, optimizer: Any) -> object:
+        return (optimizer, scaler.get_scale()) if scaler.is_enabled() else None
+
+    def end(token: tuple[Any, float], _: object, error: BaseException | None) -> None:
+        if error is None:
+            unscaled(*token, call_site())
+
+    hooks.around(GradScaler, "unscale_", begin, end)

@@ -1,0 +1,129 @@
+"""The names that the running program has given to its optimizers and parameters."""
+
+import inspect
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gradtight.probe.sites import author_of, frames
+from gradtight.probe.steps import inner_optimizers
+
+_DEPTH = 3
+_ITEMS = 64
+_WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+
+
+class Names:
+    """A search of the variables on the call stack, as they are now. It keeps strings and ids only.
+
+    It costs a few milliseconds: make one when an unnamed optimizer steps, not at every step.
+    `modules` are networks that no variable may hold; they go by their class names.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module] = ()) -> None:
+        self._names: dict[int, str] = {}
+        self._loose: dict[int, str] = {}
+        self.unregistered: set[int] = set()
+        """Ids of parameters that a module holds in a plain container, where `parameters()` misses them."""
+        stack = frames()[::-1]
+        for author in ("user", "library"):
+            found = [f for f in stack if author_of(f.f_code.co_filename) == author]
+            # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
+            self._search(
+                [pair for f in (found if author == "user" else found[::-1]) for pair in _variables(f)]
+            )
+        for module in modules:
+            self._name_module(type(module).__name__, module)
+
+    def of(self, thing: Optimizer | Tensor) -> str | None:
+        """`opt_d` for an optimizer, `disc.0.weight` for a parameter; None if nothing in sight holds it."""
+        return self._names.get(id(thing)) or self._loose.get(id(thing))
+
+    def _search(self, level: list[tuple[str, Any]]) -> None:
+        seen: set[int] = set()
+        for _ in range(_DEPTH):
+            deeper = []
+            for name, value in level:
+                if id(value) not in seen:
+                    seen.add(id(value))
+                    self._name(name, value)
+                    deeper += _parts(name, value)
+            level = deeper
+
+    def _name(self, name: str, value: Any) -> None:
+        kind = type(value)
+        name = name.removeprefix("self.")
+        if issubclass(kind, nn.Module):
+            self._name_module(name, value)
+        elif issubclass(kind, Tensor):
+            self._loose.setdefault(id(value), name)
+        elif issubclass(kind, Optimizer):
+            self._name_optimizer(name, value)
+
+    def _name_optimizer(self, name: str, optimizer: Optimizer) -> None:
+        if id(optimizer) not in self._names:
+            self._names[id(optimizer)] = name
+            for inner in inner_optimizers(optimizer):
+                self._name_optimizer(name, inner)
+
+    def _name_module(self, name: str, root: nn.Module, registered: bool = True) -> None:
+        if id(root) in self._names or "_modules" not in vars(root):
+            return
+        modules = list(root.named_modules(prefix=name))
+        for path, module in modules:
+            self._names.setdefault(id(module), path)
+            for key, parameter in module._parameters.items():
+                if parameter is not None and id(parameter) not in self._names:
+                    self._names[id(parameter)] = _WRAPPERS.sub("", f"{path}.{key}").removeprefix("self.")
+                    if not registered:
+                        self.unregistered.add(id(parameter))
+        for path, module in modules:
+            for key, value in vars(module).items():
+                for label, item in (
+                    () if key in ("_modules", "_parameters") else _items(f"{path}.{key}", value)
+                ):
+                    if issubclass(type(item), nn.Module):
+                        self._name_module(label, item, registered=False)
+                    elif type(item) is nn.Parameter and id(item) not in self._names:
+                        self._names[id(item)] = label.removeprefix("self.")
+                        self.unregistered.add(id(item))
+
+
+def _variables(frame: FrameType) -> list[tuple[str, Any]]:
+    variables = frame.f_locals
+    found = [pair for pair in variables.items() if isinstance(pair[0], str) and not pair[0].startswith("_")]
+    # Before 3.13 the frame keeps this snapshot, and with it one iteration's tensors and graphs. Three
+    # references (the frame's, ours, the call's) mean that the program did not ask for it by `locals()`.
+    snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED
+    if snapshot and sys.getrefcount(variables) <= 3:
+        variables.clear()
+    return found
+
+
+def _items(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+    if type(value) in (list, tuple):
+        yield from ((f"{name}[{index}]", item) for index, item in enumerate(value[:_ITEMS]))
+    elif issubclass(type(value), dict):
+        for key, item in islice(dict.items(value), _ITEMS):
+            if type(key) in (str, int):
+                yield f"{name}[{key!r}]", item
+
+
+def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """What a container or an object holds, read without running any of the program's code."""
+    kind = type(value)
+    if issubclass(kind, list | tuple | dict):
+        return list(_items(name, value))
+    if issubclass(kind, Tensor | Optimizer | type) or kind.__module__ == "builtins":
+        return []
+    try:
+        attributes = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return []
+    return [(f"{name}.{key}", item) for key, item in attributes.items() if not str(key).startswith("_")]

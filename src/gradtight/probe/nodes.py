@@ -1,0 +1,49 @@
+"""What kinds of node autograd's graph is made of."""
+
+import re
+from functools import cache
+from typing import Any
+
+Node = Any
+"""A `torch.autograd.graph.Node`, whose annotations leave out most of what it has."""
+
+SUMS = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
+_RESHAPES = frozenset({"Neg", "Mean", "Sum", "ToCopy", "View", "Squeeze", "Unsqueeze", "Clone", "Alias"})
+_LAYER = re.compile(
+    r"Addmm|Mm$|Bmm|Baddbmm|Addbmm|Conv|SlowConv|Embedding|Linear|Trilinear|Native|Mkldnn|Cudnn|Miopen"
+    r"|Thnn|Lstm|Compiled|Checkpoint"
+)
+
+
+@cache
+def _operation(kind: type) -> str:
+    return re.sub(r"Backward\d*$", "", kind.__name__)
+
+
+def operation(node: Node) -> str:
+    """The name of the operation that a node differentiates: `Sqrt` for `SqrtBackward0`."""
+    kind: type = type(node)
+    return _operation(kind)
+
+
+def edges(node: Node) -> list[Node]:
+    return [child for child, _ in node.next_functions if child is not None]
+
+
+def is_leaf(node: Node) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def is_linear(node: Node) -> bool:
+    """It only adds, averages or weights its inputs, as the last steps of a loss do."""
+    name = operation(node)
+    if name == "Mul":
+        return len(edges(node)) == 1
+    if name == "Div":
+        return len(edges(node)) == 1 and node.next_functions[0][0] is not None
+    return name in SUMS or name in _RESHAPES
+
+
+def is_layer(node: Node) -> bool:
+    """It applies weights to data, so what comes out of it is no longer a weight."""
+    return _LAYER.match(operation(node)) is not None

@@ -1,0 +1,152 @@
+"""Optimizer steps: plain, fused, with a closure, through a wrapper, or skipped by a scaler."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, Protocol
+
+from torch.amp import GradScaler
+from torch.compiler import is_dynamo_compiling
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight.probe.sites import Site, call_site, frames
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(eq=False)
+class StepCall:
+    optimizer: Optimizer
+    site: Site
+    outer: "StepCall | None" = None
+    """The wrapper's step that this one runs in. Only a call without one counts as a step of the program."""
+    skipped: bool = False
+    """A scaler found an overflow, so the weights stay as they are."""
+    grad_scale: float = 1.0
+    """What a fused optimizer is about to divide the gradients by."""
+    rounds: int = 0
+    """How often the gradients have been ready in this call: more than once under L-BFGS."""
+
+
+class StepListener(Protocol):
+    def step_begin(self, call: StepCall) -> None:
+        """The weights are still the old ones. A closure has yet to run."""
+
+    def step_ready(self, call: StepCall) -> None:
+        """The gradients are final: at once without a closure, or else after each run of it."""
+
+    def step_end(self, call: StepCall) -> None: ...
+
+
+def inner_optimizers(wrapper: object) -> Iterator[Optimizer]:
+    """The optimizers that this object holds as attributes, singly or in a list."""
+    for value in getattr(wrapper, "__dict__", {}).values():
+        for item in value[:16] if type(value) in (list, tuple) else (value,):
+            if issubclass(type(item), Optimizer) and item is not wrapper:
+                yield item
+
+
+def innermost(optimizer: Any) -> Any:
+    """The torch optimizer that does the work for a chain of wrappers."""
+    seen = []
+    while optimizer not in seen:
+        seen.append(optimizer)
+        optimizer = next(inner_optimizers(optimizer), optimizer)
+    return optimizer
+
+
+def watch_steps(hooks: Hooks, listener: StepListener) -> None:
+    steps = _Steps(hooks, listener)
+
+    @uncompiled
+    def before(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return None if is_dynamo_compiling() else hooks.run(steps.begin, optimizer, args, kwargs)
+
+    @uncompiled
+    def after(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if not is_dynamo_compiling():
+            hooks.run(steps.end, optimizer)
+
+    hooks.callback(register_optimizer_step_pre_hook(before).remove)
+    hooks.callback(register_optimizer_step_post_hook(after).remove)
+    hooks.around(GradScaler, "step", steps.scaler_begin, steps.scaler_end)
+
+
+class _Steps:
+    def __init__(self, hooks: Hooks, listener: StepListener) -> None:
+        self.hooks = hooks
+        self.listener = listener
+        self.begun = 0
+        # The open calls, each with torch's frame that runs it. None stands for a `super().step()`.
+        self.open: list[tuple[StepCall | None, Optimizer, FrameType]] = []
+
+    def begin(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
+        stack = frames()
+        # torch calls no hook after a step that raised.
+        self.open = [entry for entry in self.open if entry[2] in stack]
+        frame = stack[2]  # past `Hooks.run` and the hook
+        if self.open and self.open[-1][1] is optimizer:
+            self.open.append((None, optimizer, frame))
+            return None
+        call = StepCall(optimizer, call_site(), next((c for c, _, _ in reversed(self.open) if c), None))
+        if (found_inf := vars(optimizer).get("found_inf")) is not None:
+            call.skipped = bool(found_inf)
+        if (grad_scale := vars(optimizer).get("grad_scale")) is not None:
+            call.grad_scale = float(grad_scale)
+        self.open.append((call, optimizer, frame))
+        self.begun += 1
+        self.listener.step_begin(call)
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._watched(kwargs["closure"], call)}
+        if len(args) > 1 and callable(args[1]) and not isinstance(args[1], type):
+            return (args[0], self._watched(args[1], call), *args[2:]), kwargs
+        self._ready(call)
+        return None
+
+    def end(self, optimizer: Optimizer) -> None:
+        while self.open:
+            call, owner, _ = self.open.pop()
+            if owner is optimizer:
+                if call:
+                    if not call.rounds:
+                        self._ready(call)
+                    self.listener.step_end(call)
+                return
+
+    def scaler_begin(self, scaler: GradScaler, optimizer: Optimizer, *_: Any, **__: Any) -> object:
+        return (optimizer, self.begun) if scaler.is_enabled() else None
+
+    def scaler_end(self, token: tuple[Optimizer, int], _: object, error: BaseException | None) -> None:
+        optimizer, begun = token
+        if error is None and begun == self.begun:
+            outer = next((c for c, _, _ in reversed(self.open) if c), None)
+            call = StepCall(innermost(optimizer), call_site(), outer, skipped=True)
+            self.listener.step_begin(call)
+            self._ready(call)
+            self.listener.step_end(call)
+
+    def _ready(self, call: StepCall) -> None:
+        call.rounds += 1
+        self.listener.step_ready(call)
+
+    def _watched(self, closure: Callable[..., Any], call: StepCall) -> Callable[..., Any]:
+        return _Closure(closure, lambda: self.hooks.run(self._ready, call))
+
+
+class _Closure:
+    """Stands in for a step's closure, attributes and all, and says when it has run."""
+
+    def __init__(self, closure: Callable[..., Any], done: Callable[[], object]) -> None:
+        self.__wrapped__ = closure
+        self._done = done
+
+    @uncompiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        loss = self.__wrapped__(*args, **kwargs)
+        self._done()
+        return loss
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
