@@ -65,7 +65,7 @@ class _Transforms(NamedTuple):
 
 @cache
 def _toom_cook(taps: int, outputs: int) -> _Transforms:
-    """Winograd's minimal filtering: polynomials are multiplied by their values at a few points and infinity."""
+    """Winograd's minimal filtering: polynomials multiply by their values at a few points and infinity."""
     span = outputs + taps - 1
     points = torch.tensor([0, 1, -1, 2, -2, 0.5, -0.5][: span - 1], dtype=torch.float64)
 

@@ -1,0 +1,110 @@
+"""`gradtight train`: the options of the recipes."""
+
+import argparse
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from gradtight.cli.recipe_guard import plain_messages
+from gradtight.recipes.hifigan.presets import PRESETS
+from gradtight.recipes.settings import Settings
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("train", help="train a HiFi-GAN or a DCGAN on a folder of your own")
+    recipes = parser.add_subparsers(title="recipes", metavar="RECIPE", required=True)
+
+    add = _recipe(recipes, "hifigan", "a vocoder", "recordings", _run_hifigan)
+    add("--preset", choices=PRESETS, default="v1", help="the model; tiny suits a CPU (default: v1)")
+    add(
+        "--sample-rate",
+        type=_number(int, 4000, 192_000),
+        metavar="HZ",
+        help="resample to this rate (default: 22050, or 8000 for tiny)",
+    )
+    add(
+        "--gradient-penalty",
+        type=_number(float, 0),
+        default=0.0,
+        metavar="W",
+        help="weight of an R1 penalty on the discriminators (default: none)",
+    )
+    add(
+        "--val-list", type=Path, metavar="FILE", help="recordings to validate on, one a line (default: a few)"
+    )
+
+    add = _recipe(recipes, "dcgan", "an image generator", "images, or of IDX files", _run_dcgan)
+    add(
+        "--image-size",
+        type=int,
+        choices=(16, 32, 64, 128),
+        help="side of the generated images (default: 64, or 32 if no image is larger)",
+    )
+    add("--width", type=_COUNT, default=64, metavar="N", help="channels of the outer layers (default: 64)")
+
+
+def _recipe(
+    recipes: Any, name: str, what: str, data: str, run: Callable[[argparse.Namespace], int]
+) -> Callable[..., object]:
+    """Add a recipe with the common options, and return the way to add its own."""
+    parser = recipes.add_parser(name, help=what, description=f"Train {what}, alone or under torchrun.")
+    parser.set_defaults(run=run)
+    add = parser.add_argument
+    add("--data", type=Path, required=True, metavar="FOLDER", help=f"a folder of {data}")
+    add("--out", type=Path, required=True, metavar="RUN", help="the folder for the results")
+    add("--steps", type=_COUNT, metavar="N", help="batches in the whole run")
+    add("--batch-size", type=_COUNT, metavar="N", help="the total over all processes")
+    add("--seed", type=_number(int, 0, 2**63 - 1), default=0, metavar="N", help="(default: 0)")
+    add("--precision", choices=("32", "bf16", "fp16"), default="32", help="(default: 32)")
+    add("--microbatches", type=_COUNT, default=1, metavar="K", help="split each batch, to save memory")
+    add("--validate-every", type=_COUNT, metavar="N", help="steps between samples")
+    add("--checkpoint-every", type=_COUNT, metavar="N", help="steps between checkpoints, besides the timer")
+    add("--resume", action="store_true", help="go on from RUN's newest checkpoint, if there is one")
+    add("--init-from", type=Path, metavar="RUN", help="start from another run's weights")
+    add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
+    add("--tensorboard", action="store_true", help="log to TensorBoard as well")
+    own: Callable[..., object] = parser.add_argument_group("the model").add_argument
+    return own
+
+
+def _number(kind: Callable[[str], float], low: float, high: float = math.inf) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with suppress(ValueError):
+            if low <= (value := kind(text)) <= high and value != math.inf:
+                return value
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
+
+    return parse
+
+
+_COUNT = _number(int, 1)
+
+
+def _settings(options: argparse.Namespace) -> Settings:
+    return Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
+
+
+@plain_messages()
+def _run_hifigan(options: argparse.Namespace) -> int:
+    from gradtight.recipes.hifigan.train import train
+
+    train(
+        _settings(options),
+        options.preset,
+        sample_rate=options.sample_rate,
+        gradient_penalty=options.gradient_penalty,
+        val_list=options.val_list,
+    )
+    return 0
+
+
+@plain_messages()
+def _run_dcgan(options: argparse.Namespace) -> int:
+    from gradtight.recipes.dcgan.train import train
+
+    train(_settings(options), image_size=options.image_size, width=options.width)
+    return 0

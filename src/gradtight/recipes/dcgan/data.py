@@ -1,0 +1,42 @@
+"""A folder of images as training examples."""
+
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from gradtight import GradtightError
+from gradtight.recipes import files
+from gradtight.recipes.dcgan import idx, images
+from gradtight.recipes.dcgan.models import NOISE_SIZE
+from gradtight.recipes.loader import Example
+
+
+class Pictures:
+    """The middle square of each image, between -1 and 1, with the noise for one fake beside it.
+
+    The noise is part of the data so that it is the same for any number of ranks or microbatches.
+    """
+
+    def __init__(self, folder: Path, size: int | None = None, *, without: Path) -> None:
+        paths = files.find(folder, without=without)
+        self.files: idx.IdxFiles | images.ImageFiles
+        if packed := idx.among(paths):
+            self.files = idx.IdxFiles(packed)
+        else:
+            self.files = images.ImageFiles([path for path in paths if path.suffix.lower() in images.SUFFIXES])
+        if not self.files:
+            raise GradtightError(
+                f"{folder} holds no readable images ({', '.join(images.SUFFIXES)}) or *idx3-ubyte files."
+            )
+        self.size = size or (32 if self.files.side <= 32 else 64)
+        self.channels = 3 if self.files.colour else 1
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def draw(self, index: int, random: np.random.Generator) -> Example:
+        image = self.files.image(index, self.size).convert("RGB" if self.files.colour else "L")
+        square = ImageOps.fit(image, (self.size, self.size), Image.Resampling.BICUBIC)
+        pixels = np.atleast_3d(np.asarray(square, np.float32)).transpose(2, 0, 1)
+        return {"image": pixels / 127.5 - 1, "noise": random.standard_normal(NOISE_SIZE, np.float32)}

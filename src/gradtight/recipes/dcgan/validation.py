@@ -1,0 +1,32 @@
+"""The same noise through the generator, now and then: a sheet of samples, and how much they differ."""
+
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from gradtight.recipes import replicas
+from gradtight.recipes.dcgan.models import NOISE_SIZE
+from gradtight.recipes.files import replacing
+
+_ROWS = 8
+_SMALLEST_SHEET = 512
+
+
+def validate(generator: nn.Module, sheet: Path) -> dict[str, float]:
+    """`spread` is a pixel's mean standard deviation over the samples. Near 0, the generator has collapsed."""
+    noise = torch.randn(_ROWS**2, NOISE_SIZE, generator=torch.Generator().manual_seed(0))
+    images = generator(noise.to(next(generator.parameters()).device)).cpu()
+    if replicas.rank() == 0:
+        with replacing(sheet) as partial:
+            _arrange(images).save(partial)
+    return {"spread": float(images.std(dim=0).mean())}
+
+
+def _arrange(images: Tensor) -> Image.Image:
+    _, channels, size, _ = images.shape
+    side = _ROWS * size
+    grid = images.unflatten(0, (_ROWS, _ROWS)).permute(0, 3, 1, 4, 2).reshape(side, side, channels)
+    sheet = Image.fromarray(((grid + 1) * 127.5).round().byte().squeeze(2).numpy())
+    return sheet.resize((max(side, _SMALLEST_SHEET),) * 2, Image.Resampling.NEAREST)

@@ -1,0 +1,56 @@
+"""Resynthesis of the recordings left out of training: a figure, and samples to hear and see."""
+
+from pathlib import Path
+
+import soundfile
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+import gradtight as gt
+from gradtight.recipes import replicas
+from gradtight.recipes.files import replacing
+from gradtight.recipes.hifigan.audio import Recording
+from gradtight.recipes.hifigan.data import openings
+from gradtight.recipes.hifigan.mel import LogMel
+from gradtight.recipes.hifigan.vocoder import Vocoder
+from gradtight.recipes.settings import Settings
+
+
+def validate(
+    vocoder: Vocoder, recordings: list[Recording], settings: Settings, step: int
+) -> dict[str, float]:
+    """The mean over recordings of the loss's log-mel distance. The ranks share the work."""
+    mel = LogMel(vocoder.preset, full_band=True).to(vocoder.device)
+    sum_and_count = torch.zeros(1, 2, device=vocoder.device)
+    for recording, opening in openings(recordings[replicas.rank() :: replicas.count()]):
+        real = vocoder.whole_frames(opening)
+        fake = vocoder(real)
+        mels = mel(real)[0], mel(fake)[0]
+        sum_and_count[0, 0] += nn.functional.l1_loss(*mels)
+        sum_and_count[0, 1] += 1
+        if recording is recordings[0]:
+            _write(settings.samples / "real.wav", real, recording.rate)
+            _write(settings.sample(step, "wav"), fake, recording.rate)
+            _draw(settings.sample(step, "png"), *mels, step, seconds=real.numel() / recording.rate)
+    total, count = gt.gather(sum_and_count).sum(dim=0)
+    return {"mel_l1": float(total / count)}
+
+
+def _write(path: Path, audio: Tensor, rate: int) -> None:
+    with replacing(path) as partial, partial.open("wb") as file:
+        soundfile.write(file, audio.flatten().cpu().numpy(), rate)
+
+
+def _draw(path: Path, real: Tensor, fake: Tensor, step: int, seconds: float) -> None:
+    figure = Figure(figsize=(8, 4), layout="constrained")
+    panels = figure.subplots(2, sharex=True)
+    low, high, extent = float(real.min()), float(real.max()), (0, seconds, 0, len(real))
+    for axes, mel, title in zip(panels, (real, fake), ("real", f"generated at step {step}"), strict=True):
+        axes.imshow(
+            mel.cpu().numpy(), "magma", origin="lower", aspect="auto", vmin=low, vmax=high, extent=extent
+        )
+        axes.set(title=title, ylabel="mel band")
+    panels[1].set(xlabel="seconds")
+    with replacing(path) as partial:
+        figure.savefig(partial, dpi=90)

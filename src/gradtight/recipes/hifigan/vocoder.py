@@ -1,0 +1,83 @@
+"""Resynthesis: audio to its mel spectrogram, and back through a trained generator."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from gradtight import GradtightError
+from gradtight.recipes import replicas, weights
+from gradtight.recipes.files import replacing
+from gradtight.recipes.hifigan.audio import Recording
+from gradtight.recipes.hifigan.generator import Generator
+from gradtight.recipes.hifigan.mel import LogMel
+from gradtight.recipes.hifigan.presets import PRESETS, Preset
+
+_BLOCK_FRAMES = 1024
+_CONTEXT_FRAMES = 32  # more than any preset looks to either side
+_OUTPUT_SUFFIXES = (".wav", ".flac")
+
+
+class Vocoder(nn.Module):
+    """Maps audio (batch, 1, frames * hop) to the generator's rendering of it."""
+
+    def __init__(self, preset: Preset) -> None:
+        super().__init__()
+        self.preset = preset
+        self.mel = LogMel(preset)
+        self.generator = Generator(preset)
+
+    @classmethod
+    def load(cls, run: Path) -> "Vocoder":
+        path = weights.generator_of(run)
+        model = weights.describe(path, "hifigan")
+        if model.get("preset") not in PRESETS:
+            raise GradtightError(f"{path} has the unknown preset {model.get('preset')}: upgrade gradtight.")
+        vocoder = cls(replace(PRESETS[model["preset"]], sample_rate=model["sample_rate"]))
+        weights.load(vocoder.generator, path, model)
+        return vocoder.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.mel.window.device
+
+    def forward(self, audio: Tensor) -> Tensor:
+        rendered: Tensor = self.generator(self.mel(audio))
+        return rendered
+
+    def whole_frames(self, audio: NDArray[np.float32]) -> Tensor:
+        """The samples as a batch of one, with silence up to the end of a frame and at least one window."""
+        length = max(math.ceil(len(audio) / self.preset.hop) * self.preset.hop, self.preset.fft_size)
+        return torch.from_numpy(np.pad(audio, (0, length - len(audio)))).view(1, 1, -1).to(self.device)
+
+    @torch.no_grad()
+    def blocks(self, recording: Recording, frames: int = _BLOCK_FRAMES) -> Iterator[Tensor]:
+        """What one pass over the whole recording would give, a block at a time, in constant memory."""
+        block, context = frames * self.preset.hop, _CONTEXT_FRAMES * self.preset.hop
+        for start in range(0, recording.length, block):
+            first, end = max(0, start - context), min(start + block + context, recording.length)
+            rendered = self(self.whole_frames(recording.read(first, end - first))).flatten()
+            yield rendered[start - first : min(start + block, end) - first]
+
+
+def vocode(run: Path, source: Path, target: Path, *, cpu: bool = False) -> None:
+    """Write `source` as the run's generator renders it: as long, in mono, at the run's sample rate."""
+    if target.suffix.lower() not in _OUTPUT_SUFFIXES:
+        raise GradtightError(f"{target} must end in {' or '.join(_OUTPUT_SUFFIXES)}.")
+    vocoder = Vocoder.load(run).to(replicas.choose_device(cpu))
+    recording = Recording.open(source, vocoder.preset.sample_rate)
+    if target.exists() and target.samefile(source):
+        raise GradtightError(f"{target} is the input, and would be lost: choose another name.")
+    with (
+        replacing(target) as partial,
+        partial.open("wb") as file,
+        soundfile.SoundFile(file, "w", recording.rate, channels=1) as sound,
+    ):
+        for block in vocoder.blocks(recording):
+            sound.write(block.cpu().numpy())

@@ -1,0 +1,133 @@
+"""What the recipes share: a run's folder, from the first check to the last file."""
+
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+import gradtight as gt
+from gradtight.recipes import curves, replicas, weights
+from gradtight.recipes.loader import Loader
+from gradtight.recipes.settings import Settings
+
+
+@contextmanager
+def started(settings: Settings) -> Iterator[torch.device]:
+    """Check the folder, join the other ranks, and seed the weights that are about to be made."""
+    _check_out(settings)  # before joining, so that no rank has written yet
+    with replicas.joined(settings.cpu) as device:
+        torch.manual_seed(settings.seed)
+        yield device
+
+
+def say(news: str) -> None:
+    if replicas.rank() == 0:
+        print(news, flush=True)
+
+
+def fingerprint(paths: Iterable[Path], folder: Path) -> str:
+    """Stands for a list of files in a checkpoint, which resumes exactly only on the same list."""
+    names = [path.relative_to(folder).as_posix() for path in paths]
+    return f"{len(names)} files (checksum of names {zlib.crc32(ascii(names).encode()):08x})"
+
+
+class Run(gt.Callback):
+    """Trains a generator and a discriminator, and keeps their weights and the curves up to date.
+
+    `model` is what it takes to build the networks again.
+    """
+
+    def __init__(
+        self, settings: Settings, model: dict[str, Any], generator: nn.Module, discriminator: nn.Module
+    ) -> None:
+        self.settings, self.model = settings, model
+        self.networks = {"generator": generator, "discriminator": discriminator}
+        self._saved_step: int | None = None
+        # A checkpoint replaces these weights, and the run that gave them may be gone by then.
+        if settings.init_from and not _has_checkpoint(settings.out):
+            self._initialise(weights.generator_of(settings.init_from))
+
+    def fit(
+        self,
+        engine: gt.Engine,
+        loader: Loader,
+        validate: Callable[[], dict[str, float]],
+        *,
+        steps: int,
+        validate_every: int,
+        config: dict[str, Any],
+    ) -> dict[str, Any]:
+        """`steps` and `validate_every` are the recipe's defaults. A resume must have the same `config`."""
+        settings = self.settings
+        if settings.microbatches > loader.share:
+            raise gt.GradtightError(
+                f"--microbatches {settings.microbatches} is more than a process's batch of {loader.share}."
+            )
+        if replicas.rank() == 0:
+            engine.callbacks.append(self)
+        common = {"batch_size": loader.batch_size, "seed": settings.seed, "precision": settings.precision}
+        return engine.fit(
+            loader,
+            steps=settings.steps or steps,
+            out=settings.out,
+            resume=settings.resume,
+            validate=validate,
+            validate_every=settings.validate_every or validate_every,
+            checkpoint_every=settings.checkpoint_every,
+            config=self.model | common | config,
+            tensorboard=settings.tensorboard,
+        )
+
+    def after_validation(self, engine: gt.Engine, metrics: dict[str, float]) -> None:
+        if engine.step_count:
+            self._draw_curves()
+
+    def after_checkpoint(self, engine: gt.Engine, path: Path) -> None:
+        self._save(engine.step_count)
+
+    def fit_end(self, engine: gt.Engine) -> None:
+        self._save(engine.step_count)
+        self._draw_curves()
+
+    def _save(self, step: int) -> None:
+        if step != self._saved_step:
+            for name, network in self.networks.items():
+                weights.save(network, weights.path_of(self.settings.out, name), self.model)
+        self._saved_step = step
+
+    def _draw_curves(self) -> None:
+        curves.draw(self.settings.out / "metrics.jsonl", self.settings.samples / "curves.png")
+
+    def _initialise(self, generator: Path) -> None:
+        weights.load(self.networks["generator"], generator, self.model)
+        discriminator = weights.path_of(generator.parent, "discriminator")
+        if discriminator.exists():
+            weights.load(self.networks["discriminator"], discriminator, self.model)
+        else:
+            say(f"There is no {discriminator}, so the discriminator starts afresh.")
+
+
+def _check_out(settings: Settings) -> None:
+    out = settings.out
+    if out.exists() and not out.is_dir():
+        raise gt.GradtightError(f"--out {out} is a file, and a folder is needed.")
+    if _has_checkpoint(out):
+        if not settings.resume:
+            raise gt.GradtightError(f"{out} already holds a run: add --resume, or choose another --out.")
+    elif weights.path_of(out, "generator").exists():
+        raise gt.GradtightError(
+            f"{out} holds a trained generator and no checkpoint to resume: "
+            f"choose another --out, with --init-from {out} to go on from its weights."
+        )
+    elif not settings.resume and (settings.samples.exists() or (out / "metrics.jsonl").exists()):
+        raise gt.GradtightError(
+            f"{out} already holds the start of a run: add --resume to redo it, or choose another --out."
+        )
+
+
+def _has_checkpoint(out: Path) -> bool:
+    return any(out.glob("checkpoints/[!.]*"))
