@@ -10,6 +10,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn, Protocol
 
+from gradtight.errors import GradtightError
 from gradtight.probe.exits import Exits
 
 # The launcher ends a stopped process within seconds. This bounds the wait if the launcher has died.
@@ -43,16 +44,18 @@ class Process:
     def count_step(self) -> None:
         """Note that an optimizer step has ended. At the launcher's limit, this does not return."""
         self._steps += 1
-        self._read_rank()
+        self.place()
         if self._steps == 1 and self._limit is not None:
             self._tell("training", "")
         if self._steps == self._limit:
             self._stop()
 
-    def _read_rank(self) -> None:
+    def place(self) -> tuple[int, int]:
+        """The rank and the world size, which are remembered once the process group is gone."""
         distributed = sys.modules["torch"].distributed
         if distributed.is_available() and distributed.is_initialized():
             self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
+        return self.rank, self.world_size
 
     def _begin(self) -> None:
         self.output = self._folder / f"{time.time_ns()}-{os.getpid()}.output"
@@ -93,7 +96,8 @@ class Process:
         try:
             action()
         except Exception as error:
-            self._tell("problem", f"the watcher of rank {self.rank} failed to {verb}: {error!r}\n")
+            why = str(error) if isinstance(error, GradtightError) else repr(error)
+            self._tell("problem", f"the watcher of rank {self.rank} failed to {verb}: {why}\n")
 
     def _tell(self, kind: str, text: str) -> None:
         with suppress(OSError), (self._folder / f"{os.getpid()}.{kind}").open("a", encoding="utf-8") as file:

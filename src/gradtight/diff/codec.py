@@ -1,0 +1,114 @@
+"""Steps to bytes and back: a line of JSON, then the fingerprints, in one deflate stream for each process."""
+
+import json
+import struct
+import zlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from gradtight.diff.fingerprint import PROJECTIONS, Fingerprint
+from gradtight.diff.steps import Adjustment, Backward, Input, Layout, Line, Step
+
+FINGERPRINT = struct.Struct(f"<I{1 + PROJECTIONS}f")
+SAMPLE_HASH = struct.Struct("<I")
+# Which of a parameter's fingerprints follow. The others are None, or repeat the one before.
+NEW_WEIGHTS, HAS_GRADIENT, MOVED = 1, 2, 4
+LARGEST_STEP_BYTES = 1 << 26
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self._deflate = zlib.compressobj(wbits=-15)
+        # A slot is used again once its optimizer is gone, which bounds what a reader has to remember.
+        self._slots: WeakKeyDictionary[Layout, tuple[int, list[Fingerprint]]] = WeakKeyDictionary()
+
+    def encode(self, step: Step) -> bytes:
+        known = step.layout in self._slots
+        slot, last = self._slots[step.layout] if known else (self._free_slot(), [])
+        self._slots[step.layout] = slot, step.updates
+        flags, stored = [], []
+        for index, (before, gradient, after) in enumerate(
+            zip(step.weights, step.gradients, step.updates, strict=True)
+        ):
+            parts = {
+                NEW_WEIGHTS: None if known and last[index] is before else before,
+                HAS_GRADIENT: gradient,
+                MOVED: None if after == before else after,
+            }
+            flags.append(str(sum(flag for flag, part in parts.items() if part)))
+            stored += [_pack(part) for part in parts.values() if part]
+        stored += [SAMPLE_HASH.pack(given.sample_hash) + _pack(given.fingerprint) for given in step.inputs]
+        header = {
+            "slot": slot,
+            "layout": None if known else asdict(step.layout),
+            "flags": "".join(flags),
+            "at": step.at,
+            "skipped": step.skipped,
+            "inputs": [given[:-2] for given in step.inputs],
+            "adjustments": step.adjustments,
+            "unchecked": step.unchecked,
+            "hyperparameters": step.hyperparameters,
+            "backwards": step.backwards,
+        }
+        data = json.dumps(header, separators=(",", ":")).encode() + b"\n" + b"".join(stored)
+        return self._deflate.compress(data) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+
+    def _free_slot(self) -> int:
+        taken = {slot for slot, _ in self._slots.values()}
+        return min(set(range(len(taken) + 1)) - taken)
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._inflate = zlib.decompressobj(wbits=-15)
+        self._slots: dict[int, tuple[Layout, list[Fingerprint]]] = {}
+
+    def decode(self, payload: bytes) -> Step:
+        text, _, data = self._inflate.decompress(payload, LARGEST_STEP_BYTES).partition(b"\n")
+        header = json.loads(text)
+        layout, last = (_layout(header["layout"]), []) if header["layout"] else self._slots[header["slot"]]
+        boundary = len(data) - len(header["inputs"]) * (SAMPLE_HASH.size + FINGERPRINT.size)
+        stored = _unpack(data[:boundary])
+        weights, gradients, updates = [], [], []
+        for index, (flags, _shape) in enumerate(zip(map(int, header["flags"]), layout.shapes, strict=True)):
+            weights.append(next(stored) if flags & NEW_WEIGHTS else last[index])
+            gradients.append(next(stored) if flags & HAS_GRADIENT else None)
+            updates.append(next(stored) if flags & MOVED else weights[-1])
+        self._slots[header["slot"]] = layout, updates
+        return Step(
+            layout=layout,
+            at=_line(header["at"]),
+            skipped=header["skipped"],
+            inputs=list(_inputs(header["inputs"], data[boundary:])),
+            backwards=[Backward(loss, scale, _line(at)) for loss, scale, at in header["backwards"]],
+            adjustments=[Adjustment(k, by, n, _line(at)) for k, by, n, at in header["adjustments"]],
+            hyperparameters=header["hyperparameters"],
+            weights=weights,
+            gradients=gradients,
+            updates=updates,
+            unchecked=header["unchecked"],
+        )
+
+
+def _pack(fingerprint: Fingerprint) -> bytes:
+    return FINGERPRINT.pack(fingerprint.hash, fingerprint.norm, *fingerprint.sketch)
+
+
+def _unpack(data: bytes) -> Iterator[Fingerprint]:
+    return (Fingerprint(row[0], row[1], row[2:]) for row in FINGERPRINT.iter_unpack(data))
+
+
+def _inputs(described: list[Any], data: bytes) -> Iterator[Input]:
+    rows = struct.iter_unpack(f"{SAMPLE_HASH.format}{FINGERPRINT.size}s", data)
+    for (network, kind, shape, dtype, tracked, at), (samples, rest) in zip(described, rows, strict=True):
+        yield Input(network, kind, tuple(shape), dtype, tracked, _line(at), samples, next(_unpack(rest)))
+
+
+def _layout(fields: dict[str, Any]) -> Layout:
+    return Layout(**fields | {"shapes": [tuple(shape) for shape in fields["shapes"]]})
+
+
+def _line(fields: list[Any] | None) -> Line | None:
+    return Line(*fields) if fields else None

@@ -1,0 +1,99 @@
+"""The container of a trace: a signature, then checksummed frames that several processes append."""
+
+import os
+import struct
+import zlib
+from collections.abc import Iterator
+from enum import IntEnum
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+from gradtight.errors import GradtightError
+
+FORMAT = 1
+SIGNATURE = b"gradtight trace "
+FIELDS = struct.Struct("<BIII")
+# The fields have a checksum of their own, or a damaged length would pass for a cut.
+HEADER = struct.Struct(f"<{FIELDS.size}sH")
+
+
+class Kind(IntEnum):
+    PROCESS = 1
+    STEP = 2
+    END = 3
+
+
+class Frame(NamedTuple):
+    kind: int
+    stream: int
+    payload: bytes
+
+
+def create(path: Path) -> None:
+    """Start an empty trace. An older trace is replaced, but no other file."""
+    try:
+        if path.exists() and not path.is_file():
+            raise GradtightError(f"cannot write a trace to {path}: it is not a plain file")
+        with path.open("ab+") as file:
+            file.seek(0)
+            if not SIGNATURE.startswith(file.read(len(SIGNATURE))):
+                raise GradtightError(f"{path} exists and is not a trace: remove it, or choose another name")
+            file.truncate(0)
+            file.write(SIGNATURE + b"%d\n" % FORMAT)
+    except OSError as error:
+        raise GradtightError(f"cannot write {path}: {error.strerror}") from error
+
+
+def append(path: Path, frame: Frame) -> None:
+    fields = FIELDS.pack(frame.kind, frame.stream, len(frame.payload), zlib.crc32(frame.payload))
+    data = HEADER.pack(fields, zlib.crc32(fields) & 0xFFFF) + frame.payload
+    # One unbuffered write in append mode: ranks do not interleave, and a kill loses no finished step.
+    with path.open("ab", buffering=0) as file:
+        if file.write(data) != len(data):
+            raise OSError(f"the disk that holds {path} is full")
+
+
+def read(path: Path, stream: int | None = None) -> Iterator[Frame]:
+    """The whole frames of one stream, or of all, up to the end of the file or the cut."""
+    try:
+        with path.open("rb") as file:
+            _check_signature(path, file)
+            yield from _frames(path, file, stream)
+    except OSError as error:
+        raise GradtightError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def damaged(path: Path, how: str) -> GradtightError:
+    return GradtightError(f"{path} is damaged ({how}): copy or record it again")
+
+
+def _check_signature(path: Path, file: BinaryIO) -> None:
+    line = file.readline(len(SIGNATURE) + 8)
+    version = line.removeprefix(SIGNATURE).strip()
+    if not (line.startswith(SIGNATURE) and version.isdigit()):
+        what = "not a gradtight trace" if line else "empty"
+        raise GradtightError(f"{path} is {what}: `gradtight record --out FILE SCRIPT` writes a trace")
+    if int(version) != FORMAT:
+        raise GradtightError(
+            f"{path} has trace format {int(version)}, and this gradtight reads format {FORMAT}: "
+            "it needs a newer gradtight"
+        )
+
+
+def _frames(path: Path, file: BinaryIO, wanted: int | None) -> Iterator[Frame]:
+    size = os.fstat(file.fileno()).st_size
+    while len(header := file.read(HEADER.size)) == HEADER.size:
+        fields, check = HEADER.unpack(header)
+        kind, stream, length, checksum = FIELDS.unpack(fields)
+        start = file.tell()
+        if zlib.crc32(fields) & 0xFFFF != check:
+            raise damaged(path, f"wrong checksum at byte {start - HEADER.size:,}")
+        if start + length > size:
+            return
+        if wanted not in (None, stream):
+            file.seek(length, os.SEEK_CUR)
+            continue
+        payload = file.read(length)
+        if zlib.crc32(payload) != checksum:
+            raise damaged(path, f"wrong checksum at byte {start:,}")
+        yield Frame(kind, stream, payload)

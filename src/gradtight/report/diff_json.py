@@ -1,0 +1,22 @@
+"""A comparison as JSON."""
+
+import json
+from dataclasses import asdict
+
+from gradtight.diff.comparison import Comparison
+
+FORMAT = 1
+
+
+def diff_json(comparison: Comparison) -> str:
+    record = {
+        "format": FORMAT,
+        "same": comparison.same,
+        "rtol": comparison.rtol,
+        "steps": comparison.steps,
+        "unchecked": comparison.unchecked,
+        "first": comparison.first and asdict(comparison.first),
+        "growth": [{"step": step, "gap": gap} for step, gap in comparison.growth],
+        "gaps": asdict(comparison.gaps),
+    }
+    return json.dumps(record, indent=2, allow_nan=False) + "\n"
