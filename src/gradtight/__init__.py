@@ -12,7 +12,8 @@ if TYPE_CHECKING:
     from gradtight.training.gather import gather
     from gradtight.training.loss import Loss
     from gradtight.training.phase import Phase
-    from gradtight.training.updater import Update, Updater, minimize
+    from gradtight.training.update.core import Update
+    from gradtight.training.updater import Updater, minimize
 
 __all__ = [
     "EMA",
@@ -35,7 +36,7 @@ _MODULES = {
     "Engine": "training.engine",
     "Loss": "training.loss",
     "Phase": "training.phase",
-    "Update": "training.updater",
+    "Update": "training.update.core",
     "Updater": "training.updater",
     "gather": "training.gather",
     "minimize": "training.updater",

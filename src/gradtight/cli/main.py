@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import version
+from typing import NoReturn
 
 from gradtight.errors import GradtightError
 
@@ -13,10 +14,14 @@ COMMANDS = ("audit", "explain", "record", "diff", "train", "vocode")
 WRONG_USAGE = 2
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One sentence, without the page of usage."""
+        self.exit(WRONG_USAGE, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="gradtight", description="Find and prevent silent gradient faults in PyTorch training."
-    )
+    parser = _Parser(prog="gradtight", description="Find and prevent silent gradient faults in PyTorch training.")
     parser.add_argument("--version", action="version", version=f"gradtight {version('gradtight')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:

@@ -1,0 +1,1 @@
+"""Reading autograd graphs, and running a backward that touches nothing but its own parameters."""

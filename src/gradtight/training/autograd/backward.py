@@ -1,0 +1,76 @@
+"""A backward whose gradients come back to the caller, and that leaves every `.grad` as it found it."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradtight.errors import GradtightError
+from gradtight.training.autograd.graph import Graph
+from gradtight.training.autograd.staleness import (
+    latest_step_since,
+    refuse_if_stale,
+    refusing_stale_recomputation,
+    stale_graph,
+)
+
+Gradients = dict[Tensor, Tensor]
+
+
+def gradients(
+    graph: Graph, own: Collection[Tensor], backward: Callable[..., Any], *, retain_graph: bool, owner: str
+) -> Gradients:
+    """The gradient of each leaf in `own` that gets one, from `backward(inputs=..., retain_graph=...)`.
+
+    It is `autograd.grad`, but by way of `.grad`: hooks and FSDP2 expect that, and each result is then a tensor of
+    its own, laid out as its parameter is, that may be changed in place.
+    """
+    reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
+    try:
+        refuse_if_stale(graph, own, owner)
+        if graph.reentrant and not graph.nodes_toward(own).isdisjoint(graph.reentrant):
+            # Such a node refuses `inputs`. So the whole graph runs, and what belongs to others stays alive.
+            touched = graph.all_leaves().union(own)
+            retain_graph = retain_graph or any(leaf not in own for leaf in graph.leaves)
+            with refusing_stale_recomputation(graph, owner):
+                found = _collect(list(touched), backward, retain_graph=retain_graph)
+            return {leaf: found[leaf] for leaf in own if leaf in found}
+        return _collect(reached, backward, inputs=reached, retain_graph=retain_graph) if reached else {}
+    except RuntimeError as error:
+        if explained := _explain(str(error), graph, owner):
+            raise explained from error
+        raise
+
+
+def _collect(leaves: Sequence[Tensor], backward: Callable[..., Any], **options: Any) -> Gradients:
+    before = [leaf.grad for leaf in leaves]
+    for leaf, grad in zip(leaves, before, strict=True):
+        if grad is not None:
+            leaf.grad = None
+    try:
+        backward(**options)
+        return {leaf: grad for leaf in leaves if (grad := leaf.grad) is not None}
+    finally:
+        for leaf, grad in zip(leaves, before, strict=True):
+            leaf.grad = grad
+
+
+def _explain(message: str, graph: Graph, owner: str) -> GradtightError | None:
+    if "modified by an inplace operation" in message or "has been modified inplace" in message:
+        step = latest_step_since(graph)
+        return stale_graph(owner, step) if step else None
+    if "through the graph a second time" in message:
+        return GradtightError(
+            f"{owner}: an earlier backward has freed part of this loss's graph. Pass retain_graph=True to the "
+            "earlier minimize, hand both losses to gt.minimize({updater: loss, ...}), or run the forward again."
+        )
+    if "donated buffers" in message:
+        return GradtightError(
+            f"{owner} must keep the graph of a compiled module for another backward, and torch.compile has given "
+            "its buffers away. Set torch._functorch.config.donated_buffer = False before compiling."
+        )
+    if "does not currently support double backward" in message:
+        return GradtightError(
+            f"{owner}: torch.compile cannot differentiate a gradient. Call the uncompiled module for the penalty."
+        )
+    return None

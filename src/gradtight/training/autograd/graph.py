@@ -1,0 +1,87 @@
+"""One walk over an autograd graph: which leaves a backward can reach, and through which nodes."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.nn.parallel._functions import Broadcast  # the only trace that DataParallel leaves in a graph
+
+from gradtight.errors import GradtightError
+from gradtight.training.autograd.compiled import edges_from, is_compiled
+from gradtight.training.autograd.reentrant import hidden_leaves, is_reentrant
+
+Node = Any  # torch.autograd.graph.Node does not declare what its many subclasses have
+AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # a leaf's node has no public type
+
+
+class Graph:
+    """The part of the autograd graph that lies behind some tensors.
+
+    `leaves` are those that the tensors visibly depend on. `reentrant` maps each node that will run a backward of
+    its own to the leaves hidden in it.
+    """
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.leaves: dict[Tensor, Node] = {}
+        self.children: dict[Node, list[tuple[Node, int]]] = {}
+        self.reentrant: dict[Node, set[Tensor]] = {}
+        edges = [_edge(tensor) for tensor in tensors if tensor.requires_grad]
+        while edges:
+            node, output = edges.pop()
+            if node is None:
+                continue
+            if type(node) is AccumulateGrad:
+                self.leaves[node.variable] = node
+            elif isinstance(node, BackwardCFunction):
+                edges += self._enter_custom(node, output)
+            elif node not in self.children:
+                self.children[node] = below = node.next_functions
+                edges += below
+
+    def _enter_custom(self, node: Node, output: int) -> list[tuple[Node, int]]:
+        if is_compiled(node):
+            known = self.children.setdefault(node, [])
+            new = [edge for edge in edges_from(node, output) if edge not in known]
+            known += new
+            return new
+        if node in self.children:
+            return []
+        if node._forward_cls is Broadcast:
+            raise GradtightError(
+                "nn.DataParallel over several devices drops the buffers of all replicas but one, and gives unused "
+                "parameters zero gradients. Wrap each network in DistributedDataParallel and start with torchrun."
+            )
+        if is_reentrant(node):
+            self.reentrant[node] = hidden_leaves(node)
+        self.children[node] = below = node.next_functions
+        return list(below)
+
+    def all_leaves(self) -> set[Tensor]:
+        return set(self.leaves).union(*self.reentrant.values())
+
+    @cached_property
+    def parents(self) -> dict[Node, list[Node]]:
+        parents = defaultdict(list)
+        for node, below in self.children.items():
+            for child, _ in below:
+                parents[child].append(node)
+        return parents
+
+    def nodes_toward(self, leaves: Collection[Tensor]) -> set[Node]:
+        """The nodes that a backward runs to bring gradient to these leaves."""
+        todo = [parent for leaf, node in self.leaves.items() if leaf in leaves for parent in self.parents[node]]
+        todo += [node for node, hidden in self.reentrant.items() if not hidden.isdisjoint(leaves)]
+        found = set()
+        while todo:
+            if (node := todo.pop()) not in found:
+                found.add(node)
+                todo += self.parents[node]
+        return found
+
+
+def _edge(tensor: Tensor) -> tuple[Node, int]:
+    return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node, tensor.output_nr

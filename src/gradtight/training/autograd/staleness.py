@@ -1,0 +1,139 @@
+"""Whether a gradient would pass through weights that have changed since the forward used them.
+
+torch checks only the tensors that a node has saved. It misses weights that were saved as a copy (weight norm,
+autocast), and those that are recomputed or gathered again (checkpoints, FSDP2), where the gradient comes out wrong.
+"""
+
+import math
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+
+import torch.utils.checkpoint
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from gradtight.errors import GradtightError
+from gradtight.training.autograd.graph import Graph, Node
+from gradtight.training.autograd.steps import StepRecord, steps_since
+
+_APPLIES_WEIGHTS = re.compile(r"mm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm|linear", re.IGNORECASE)
+
+
+def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
+    """The weights that the gradient passes through on its way to `own`, those included."""
+    visible = {leaf for leaf, _ in _crossings(graph, own, graph.leaves)}
+    return visible.union(*(graph.reentrant.get(node, ()) for node in graph.nodes_toward(own)))
+
+
+def refuse_if_stale(graph: Graph, own: Collection[Tensor], owner: str) -> None:
+    times = {node: _time(node) for node in graph.children}
+    for step in steps_since(min(times.values(), default=math.inf)):
+        # Part of a graph is often older than a step (G's forward, and D's step), but seldom holds its weights.
+        held = {child for node, time in times.items() if time < step.time for child, _ in graph.children[node]}
+        suspects = [leaf for leaf, node in graph.leaves.items() if node in held and id(leaf) in step.changed]
+        if not suspects or not _is_from_one_thread(graph):
+            continue
+        if any(times[node] < step.time for _, node in _crossings(graph, own, suspects)):
+            raise stale_graph(owner, step)
+
+
+@contextmanager
+def refusing_stale_recomputation(graph: Graph, owner: str) -> Iterator[None]:
+    """Stop the backward if a reentrant node turns out to recompute with weights that were stepped after it ran."""
+    with ExitStack() as hooks:
+        for node, hidden in graph.reentrant.items():
+            for step in steps_since(_time(node)):
+                _watch(
+                    hooks,
+                    node,
+                    [leaf for leaf in hidden if id(leaf) in step.changed],
+                    stale_graph(owner, step),
+                )
+        yield
+
+
+def latest_step_since(graph: Graph) -> StepRecord | None:
+    """The likeliest cause of a stale graph that torch has noticed: a step on weights that are in it, if any."""
+    steps = steps_since(min(map(_time, graph.children), default=math.inf))
+    present = {id(leaf) for leaf in graph.all_leaves()}
+    return next((step for step in steps if not present.isdisjoint(step.changed)), steps[0] if steps else None)
+
+
+def stale_graph(owner: str, step: StepRecord) -> GradtightError:
+    return GradtightError(
+        f"{owner}: the graph of this loss is stale, because {step.owner} stepped after the forward and changed "
+        "weights that the gradient passes through. Compute the loss after that step, or take both gradients at "
+        "the same weights with gt.minimize({updater: loss, ...})."
+    )
+
+
+def _crossings(graph: Graph, own: Collection[Tensor], weights: Iterable[Tensor]) -> Iterator[tuple[Tensor, Node]]:
+    path = graph.nodes_toward(own)
+    recomputed = {region for node in path for region in _checkpoint_regions(node)}
+    for leaf in weights:
+        for node in _users(graph, leaf):
+            if node in path or (recomputed and not recomputed.isdisjoint(_checkpoint_regions(node))):
+                yield leaf, node
+
+
+def _users(graph: Graph, leaf: Tensor) -> set[Node]:
+    """The nodes that take this weight, or what it has become by casts, views and normalisation."""
+    users, todo = set(), [(graph.leaves[leaf], leaf.numel())]
+    while todo:
+        weight, size = todo.pop()
+        for node in graph.parents[weight]:
+            if node not in users:
+                users.add(node)
+                if _is_still_a_weight(node, size):
+                    todo.append((node, _size(node)))
+    return users
+
+
+def _is_still_a_weight(node: Node, size: int) -> bool:
+    if isinstance(node, BackwardCFunction) or _APPLIES_WEIGHTS.search(node.name()):
+        return False
+    return _size(node) <= size or node.name().startswith("Expand")  # what has grown has met a batch
+
+
+def _is_from_one_thread(graph: Graph) -> bool:
+    """Each thread numbers its own nodes, and an accelerator's thread makes those of a gradient penalty."""
+    return all(
+        _time(child) < _time(node)
+        for node, below in graph.children.items()
+        for child, _ in below
+        if child in graph.children
+    )
+
+
+def _watch(hooks: ExitStack, node: Node, suspects: list[Tensor], error: GradtightError) -> None:
+    running: list[object] = []
+
+    def refuse(_: Tensor) -> None:
+        if running:
+            raise error
+
+    hooks.enter_context(node.register_prehook(running.append))
+    hooks.enter_context(node.register_hook(lambda *_: running.clear()))
+    for leaf in suspects:
+        hooks.enter_context(leaf.register_hook(refuse))
+
+
+# A node's number, its output's shape and its saved tensors' hooks have no public names.
+
+
+def _time(node: Node) -> int:
+    return int(node._sequence_nr())
+
+
+def _size(node: Node) -> int:
+    output = node._input_metadata[0]
+    return 0 if output.is_nested_tensor else math.prod(output.shape)
+
+
+def _checkpoint_regions(node: Node) -> list[object]:
+    """A non-reentrant checkpoint gives all that its region saves one hook, which recomputes the whole region."""
+    fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
+    saved = [each for field in fields for each in (field if isinstance(field, tuple) else [field]) if each]
+    hooks = [each.unpack_hook for each in saved]
+    return [hook for hook in hooks if getattr(hook, "__module__", None) == torch.utils.checkpoint.__name__]

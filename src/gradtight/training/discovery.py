@@ -1,0 +1,39 @@
+"""Finding the modules that hold an optimizer's parameters.
+
+torch keeps no link from a parameter to its module or to that module's DDP wrapper, and a global forward hook
+would split compiled graphs. So the garbage collector is asked, which takes a fraction of a second and is done
+only when setting up or explaining.
+"""
+
+import gc
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+
+
+def live_modules() -> list[nn.Module]:
+    # By type alone: isinstance would wake lazy modules and dead proxies. One still in its __init__ is left out.
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+
+
+def networks_of(parameters: Iterable[Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold any of the parameters, in the order of the parameters."""
+    position = {parameter: index for index, parameter in enumerate(parameters)}
+    first = {
+        module: min(held)
+        for module in live_modules()
+        if (held := [position[parameter] for parameter in module.parameters() if parameter in position])
+    }
+    inner = {child for module in first for child in module.children()}
+    return sorted((module for module in first if module not in inner), key=first.__getitem__)
+
+
+def describe(parameters: list[Tensor], most: int = 8) -> str:
+    """The parameters' names, for a message."""
+    names = {
+        parameter: f"{type(network).__name__}.{name}"
+        for network in networks_of(parameters)
+        for name, parameter in network.named_parameters()
+    }
+    listed = [names.get(each, f"a tensor of shape {tuple(each.shape)}") for each in parameters[:most]]
+    return ", ".join(listed) + (f" and {len(parameters) - most} more" if len(parameters) > most else "")

@@ -1,0 +1,59 @@
+"""What an Updater is handed: named terms to minimise, and metrics that are only logged."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from functools import reduce
+from operator import add
+
+import torch
+from torch import Tensor
+
+from gradtight.errors import GradtightError
+
+
+@dataclass(slots=True)
+class Loss:
+    """The sum of `terms`. `metrics` are logged and give no gradient.
+
+    A term is taken to be a mean over the samples of its batch. If it is a mean over something else, such as
+    the unmasked tokens, give their number as `counts[name]`: the term is then weighted by it across
+    microbatches and ranks, so that the update is still that of the whole batch.
+    """
+
+    terms: Tensor | Mapping[str, Tensor | float]
+    _: KW_ONLY
+    metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
+    counts: Mapping[str, Tensor | float] = field(default_factory=dict)
+
+
+AnyLoss = Tensor | Mapping[str, Tensor | float] | Loss
+
+
+def checked_terms(loss: Loss, owner: str) -> dict[str, Tensor]:
+    """The terms as scalar tensors. A lone tensor is called "loss"."""
+    given = {"loss": loss.terms} if isinstance(loss.terms, Tensor) else loss.terms
+    if not isinstance(given, Mapping) or not given:
+        raise GradtightError(
+            f"{owner} was handed {given!r:.60} as a loss. Give it a tensor, a dict of named terms, or a gt.Loss."
+        )
+    terms = {name: _scalar(name, term, owner) for name, term in given.items()}
+    for name in loss.counts:
+        if name not in terms:
+            raise GradtightError(f"{owner} has a count for {name!r}, which is not among its terms {list(terms)}.")
+    return terms
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(add, terms)
+
+
+def _scalar(name: str, term: object, owner: str) -> Tensor:
+    if isinstance(term, int | float):
+        return torch.tensor(float(term))
+    if not isinstance(term, Tensor):
+        raise GradtightError(f"{owner}: the term {name!r} is a {type(term).__name__}. Each term must be a tensor.")
+    if term.numel() != 1:
+        raise GradtightError(
+            f"{owner}: the term {name!r} has shape {tuple(term.shape)}. Reduce it to one number, with .mean()."
+        )
+    return term.reshape(()) if term.dim() else term

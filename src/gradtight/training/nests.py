@@ -1,0 +1,58 @@
+"""The tensors inside batches and outputs, however they are nested.
+
+torch's pytree leaves out dataclasses and other objects that users have not registered with it.
+"""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from types import SimpleNamespace
+from typing import Any
+
+from torch import Tensor
+from torch.distributions import Distribution
+
+
+def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool]) -> Any:
+    """A copy of the nest with `function` applied to its leaves. Whatever is no container is kept as it is."""
+    if is_leaf(nest):
+        return function(nest)
+    if isinstance(nest, list | tuple):
+        items = [map_nest(function, item, is_leaf) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+    if isinstance(nest, MutableMapping):
+        mapping = copy.copy(nest)
+        for key, item in nest.items():
+            mapping[key] = map_nest(function, item, is_leaf)
+        return mapping
+    if isinstance(nest, SimpleNamespace | Distribution):
+        names = list(vars(nest))
+    elif dataclasses.is_dataclass(type(nest)):
+        names = [field.name for field in dataclasses.fields(nest)]
+    else:
+        return nest
+    record = copy.copy(nest)
+    for name in names:
+        object.__setattr__(record, name, map_nest(function, getattr(nest, name), is_leaf))  # it may be frozen
+    return record
+
+
+def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
+    return map_nest(function, nest, _is_tensor)
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    if isinstance(nest, Tensor):
+        return [nest]
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, nest)
+    return found
+
+
+def _is_tensor(item: object) -> bool:
+    return isinstance(item, Tensor)

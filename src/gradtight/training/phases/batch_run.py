@@ -1,0 +1,118 @@
+"""One batch on its way through an Engine's phases."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from gradtight.errors import GradtightError
+from gradtight.training.phase import Phase
+from gradtight.training.phases.microbatches import Parts
+from gradtight.training.phases.precision import Precision, autocast, widened
+from gradtight.training.phases.setup import Setup
+from gradtight.training.phases.shared import SharedForward
+from gradtight.training.replicas.skipping import on_all_or_none
+from gradtight.training.update.core import Core, Update
+from gradtight.training.update.stepper import Notify, show
+from gradtight.training.update.tally import Tally
+
+
+class BatchRun:
+    def __init__(self, setup: Setup, parts: Parts, phases: Sequence[Phase]) -> None:
+        self._setup, self._parts = setup, parts
+        self._shared = self._forward_for(_sharers(phases), setup.precision)
+
+    def run(self, phase: Phase, later: Sequence[Phase], notify: Notify | None) -> Update | None:
+        """Take the phase's gradient over all parts, and step. None if its loss skips it."""
+        core = phase.updater._core
+        sharers = _sharers(later)
+        forward, users_after = self._shared, sharers
+        if phase.forward == "fresh":
+            if self._shared and sharers:
+                self._shared.run_all()
+            forward, users_after = self._forward_for([core], phase.precision or self._setup.precision), []
+        tally = self._tally(phase, forward, users_after)
+        if self._shared and sharers:
+            self._shared.before_step(core, sharers)
+        if tally is None:
+            return None
+        core.add_to_window(tally, self._parts.size, weighted=False)
+        closure = [self._closure(phase, forward, tally)] if core.needs_closure else []
+        update = core.step_if_full(notify, *closure)
+        if update.stepped and self._shared and sharers:
+            self._shared.note_change(core.stepper.record.changed)
+        return update
+
+    def _tally(self, phase: Phase, forward: SharedForward | None, later: Sequence[Core]) -> Tally | None:
+        tally = phase.updater._core.tally()
+        buffers = self._setup.buffer_state() if len(self._parts.batches) > 1 else None
+        for index in range(len(self._parts.batches)):
+            if buffers and index:
+                buffers.restore()
+            if not self._add_part(tally, index, phase, forward, later):
+                return None
+        return tally
+
+    def _add_part(
+        self, tally: Tally, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
+    ) -> bool:
+        """A function of its own, so that a part's activations are gone before the next part's are made."""
+        setup, core = self._setup, phase.updater._core
+        precision = phase.precision or setup.precision
+        arguments, in_graph, retain = [self._parts.batches[index]], set[Tensor](), False
+        if forward is not None:
+            outputs, in_graph, retain = forward.outputs_for(index, core, later)
+            is_foreign = precision != setup.precision and phase.forward == "shared"
+            arguments.append(widened(outputs) if is_foreign else outputs)
+        # What is already in the graph stays as it was: a checkpoint must recompute what it computed.
+        with _frozen([each for each in setup.others(core) if each not in in_graph]):
+            with autocast(precision, setup.device):
+                loss = on_all_or_none(partial(phase.loss, *arguments), setup.team, setup.communicating)
+            if loss is not None:
+                tally.add(loss, self._parts.fractions[index], retain_graph=retain)
+        return loss is not None
+
+    def _closure(self, phase: Phase, forward: SharedForward | None, first: Tally) -> Callable[[], Tensor]:
+        """For LBFGS and its like. They begin by asking for the loss at the present weights, which is at hand."""
+        layout, share, at_hand = first.layout, self._parts.size, [first]
+
+        def closure() -> Tensor:
+            if at_hand:
+                return at_hand.pop().loss_over_ranks(share)
+            if forward is not None:
+                forward.note_change(set(map(id, layout.leaves())))
+            if (tally := self._tally(phase, forward, [])) is None:
+                raise GradtightError(f"The loss of phase {phase.name!r} returned None in the middle of a step.")
+            show(layout.parameters, layout.reduce(tally.gradients(share)[0]))
+            return tally.loss_over_ranks(share)
+
+        return closure
+
+    def _forward_for(self, users: Sequence[Core], precision: Precision) -> SharedForward | None:
+        setup, batches = self._setup, self._parts.batches
+        if (function := setup.forward) is None:
+            return None
+
+        def forward(index: int) -> Any:
+            with autocast(precision, setup.device):
+                return function(batches[index])
+
+        return SharedForward(forward, len(batches), users, setup)
+
+
+def _sharers(phases: Sequence[Phase]) -> list[Core]:
+    return [phase.updater._core for phase in phases if phase.forward == "shared"]
+
+
+@contextmanager
+def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    for parameter in trainable:
+        parameter.requires_grad = False
+    try:
+        yield
+    finally:
+        for parameter in trainable:
+            parameter.requires_grad = True

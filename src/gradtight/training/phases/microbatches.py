@@ -1,0 +1,75 @@
+"""Cutting a batch into parts, and how much each part and each rank counts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from gradtight.errors import GradtightError
+from gradtight.training.nests import map_nest, tensors_in
+from gradtight.training.replicas.team import Team
+
+Split = Callable[[Any, int], Sequence[Any]]
+
+
+class Parts(NamedTuple):
+    batches: Sequence[Any]
+    fractions: Sequence[float]  # of this rank's batch
+    size: int  # of this rank's batch, against the other ranks'
+
+
+def cut(batch: Any, count: int, split: Split | None, team: Team) -> Parts:
+    if count == 1:
+        return Parts([batch], [1], 1 if team.size == 1 else next(iter(_lengths(batch)), 1))
+    if split is not None:
+        batches = list(split(batch, count))
+        if len(set(team.exchange(len(batches)))) > 1 or not batches:
+            raise GradtightError("split= must return at least one part, and equally many on all ranks.")
+        sizes = _sizes(batch, batches)
+    else:
+        size = _size(batch)
+        count = max(1, min(count, *team.exchange(size)))
+        sizes = [size // count + (index < size % count) for index in range(count)]
+        batches = [_rows(batch, sum(sizes[:index]), length, size) for index, length in enumerate(sizes)]
+    whole = sum(sizes)
+    return Parts(batches, [size / whole if whole else 1 for size in sizes], whole)
+
+
+def _lengths(batch: Any) -> list[int]:
+    return [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+
+
+def _size(batch: Any) -> int:
+    lengths = set(_lengths(batch))
+    if len(lengths) != 1:
+        cause = f"its tensors have the lengths {sorted(lengths)}" if lengths else "it holds no tensor"
+        raise GradtightError(
+            f"The batch cannot be cut into microbatches along dimension 0: {cause}. "
+            "Pass split=, a function from a batch and a count to a list of parts."
+        )
+    return lengths.pop()
+
+
+def _rows(batch: Any, start: int, length: int, size: int) -> Any:
+    def has_a_row_per_sample(item: Any) -> bool:
+        if isinstance(item, Tensor | np.ndarray):
+            return item.ndim > 0 and len(item) == size
+        # Names, texts and the like, which a DataLoader gathers in a list.
+        return isinstance(item, list | tuple) and len(item) == size and not tensors_in(item)
+
+    return map_nest(lambda item: item[start : start + length], batch, has_a_row_per_sample)
+
+
+def _sizes(batch: Any, batches: Sequence[Any]) -> list[int]:
+    """The parts' extents in the first dimension in which they add up to the batch."""
+    if isinstance(batch, list) and sum(lengths := [len(part) for part in batches]) == len(batch):
+        return lengths  # a list of samples
+    for whole, *pieces in zip(tensors_in(batch), *map(tensors_in, batches), strict=False):
+        for dim in range(min(each.dim() for each in (whole, *pieces))):
+            if sum(sizes := [piece.shape[dim] for piece in pieces]) == whole.shape[dim]:
+                return sizes
+    raise GradtightError(
+        "The parts from split= do not add up to the batch in any dimension, so their weights are unknown. "
+        "Return parts that are nested as the batch is and hold each sample once."
+    )

@@ -1,0 +1,156 @@
+"""How an Updater's parameters are spread over ranks, and the one reduction that follows from it."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.autograd.backward import Gradients
+from gradtight.training.autograd.graph import Graph
+from gradtight.training.discovery import describe, live_modules
+from gradtight.training.replicas import ddp
+from gradtight.training.replicas.fsdp import Sharded, is_sharded
+from gradtight.training.replicas.team import Ranks, Team
+
+
+class Wrappers:
+    """Every DDP wrapper and outermost FSDP2 module of this process."""
+
+    def __init__(self) -> None:
+        modules = live_modules() if dist.is_available() and dist.is_initialized() else []
+        self.replicated = [
+            each for each in modules if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")
+        ]
+        self.flattened = [each for each in modules if type(each).__name__ == "FullyShardedDataParallel"]
+        sharded = list(filter(is_sharded, modules))
+        inner = {each for module in sharded for each in module.modules() if each is not module}
+        self.sharded = [Sharded(module) for module in sharded if module not in inner]
+
+    def communicating(self) -> list[nn.Module]:
+        """Those whose forward waits for the other ranks."""
+        with_buffers = [each for each in self.replicated if next(each.buffers(), None) is not None]
+        return [*with_buffers, *(each.root for each in self.sharded)]
+
+
+class Layout:
+    """Sorts parameters into replicated, sharded and loose ones, which are in no wrapper but are averaged too."""
+
+    def __init__(self, parameters: Sequence[Tensor], owner: str, wrappers: Wrappers) -> None:
+        self.parameters, self.owner, self.wrappers = parameters, owner, wrappers
+        own = set(parameters)
+        if any(not own.isdisjoint(each.parameters()) for each in wrappers.flattened):
+            raise GradtightError(f"{owner} cannot train under FSDP1. Use torch.distributed.fsdp.fully_shard.")
+        self._holder: dict[Tensor, DistributedDataParallel | Sharded] = {}
+        for holder in (*wrappers.replicated, *wrappers.sharded):
+            self._holder |= dict.fromkeys(own.intersection(holder.parameters()), holder)
+        self._holders = list(dict.fromkeys(self._holder[each] for each in parameters if each in self._holder))
+        self._replicated = [each for each in self._holders if not isinstance(each, Sharded)]
+        self._sharded = [each for each in self._holders if isinstance(each, Sharded)]
+        if any(wrapper.static_graph for wrapper in self._replicated):
+            raise GradtightError(
+                f"{owner}: DDP with static_graph=True reduces in whichever backward comes first. Leave it out; "
+                "an Updater needs neither it nor find_unused_parameters."
+            )
+        self.team = Team()
+        self.has_wrappers = bool(wrappers.replicated or wrappers.sharded)
+        if len(ranks := self._ranks()) > 1:
+            self.join(Ranks(ranks))
+
+    def join(self, team: Ranks) -> None:
+        self.team = team
+        loose = [each for each in self.parameters if each not in self._holder]
+        if any(hasattr(each, "device_mesh") for each in loose):
+            raise GradtightError(f"{self.owner} has DTensor parameters outside any fully_shard. Shard them too.")
+        sums = team.exchange([(each.double().sum().item(), each.double().abs().sum().item()) for each in loose])
+        if unequal := [each for each, *values in zip(loose, *sums, strict=True) if len(set(values)) > 1]:
+            raise GradtightError(
+                f"{self.owner}: {describe(unequal)} must be the same on all ranks, but no wrapper has made it so. "
+                "Put it in a module that DDP wraps, or seed all ranks alike before making it."
+            )
+
+    def warn_if_alone(self) -> None:
+        if not self._holders and self.team.size == 1 and self.has_wrappers and dist.get_world_size() > 1:
+            warnings.warn(
+                f"{self.owner} has no parameter in a DDP or FSDP2 module, so each rank trains a copy of its own. "
+                "To train one, wrap its network too.",
+                GradtightWarning,
+                stacklevel=2,
+            )
+
+    def leaves(self) -> dict[Tensor, Tensor]:
+        """From the tensor that stands for each parameter in a graph, to the parameter."""
+        twins = {parameter: twin for each in self._sharded for parameter, twin in each.twins().items()}
+        return {twins.get(parameter, parameter): parameter for parameter in self.parameters}
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self._sharded)
+
+    @contextmanager
+    def unreduced(self, graph: Graph) -> Iterator[None]:
+        """Keep DDP and FSDP2 from reducing anything in a backward over this graph."""
+        for wrapper in self.wrappers.replicated if graph.reentrant else self._replicated:
+            ddp.disarm(wrapper)
+        roots = {twin: each for each in self.wrappers.sharded for twin in each.twins().values()}
+        # Holding may gather weights, so the order must be the same on all ranks, as the graph's is.
+        present = [roots[leaf] for leaf in graph.leaves if leaf in roots]
+        hidden = [roots[leaf] for leaves in graph.reentrant.values() for leaf in leaves if leaf in roots]
+        with ExitStack() as stack:
+            for each in dict.fromkeys([*present, *hidden]):
+                stack.enter_context(each.holding_gradients(for_penalty=each in present))
+            yield
+
+    def widen(self, grads: Gradients) -> Gradients:
+        for each in self._sharded:
+            each.widen(grads)
+        return grads
+
+    def reduce(self, grads: Gradients) -> Gradients:
+        """The mean over the ranks, for each parameter that has a gradient on any of them."""
+        if self.team.size == 1 and not self._sharded:
+            return grads
+        by_holder: dict[Any, Gradients] = {holder: {} for holder in (*self._holders, None)}
+        for parameter, grad in self._completed(grads).items():
+            by_holder[self._holder.get(parameter)][parameter] = grad
+        for wrapper in self._replicated:
+            ddp.average(by_holder[wrapper], wrapper)
+        for each in self._sharded:
+            by_holder[each] = each.reduce(by_holder[each])
+        if by_holder[None] and isinstance(self.team, Ranks):
+            ddp.all_reduce_mean(list(by_holder[None].values()), self.team.group())
+        return {parameter: grad for part in by_holder.values() for parameter, grad in part.items()}
+
+    def _completed(self, grads: Gradients) -> Gradients:
+        """The same keys on all ranks, in the same order: zeros where only another rank reached a parameter."""
+        mine = {index: grads[each].is_sparse for index, each in enumerate(self.parameters) if each in grads}
+        theirs = self.team.exchange(mine)
+        completed = {}
+        for index in sorted(set().union(*theirs)):
+            parameter = self.parameters[index]
+            grad = grads.get(parameter)
+            is_sparse = all(each.get(index, True) for each in theirs)
+            if grad is None:
+                grad = _zeros(parameter, is_sparse)
+            completed[parameter] = grad if is_sparse else grad.to_dense()
+        return completed
+
+    def _ranks(self) -> list[int]:
+        groups = {tuple(sorted(dist.get_process_group_ranks(each.process_group))) for each in self._replicated}
+        groups |= {tuple(sorted(each.ranks())) for each in self._sharded}
+        if len(groups) > 1:
+            raise GradtightError(f"{self.owner} has networks on different sets of ranks. Give each an Updater.")
+        return list(groups.pop()) if groups else []
+
+
+def _zeros(parameter: Tensor, is_sparse: bool) -> Tensor:
+    if is_sparse:
+        return parameter.new_zeros(()).expand(parameter.shape).to_sparse(1)
+    if hasattr(parameter, "device_mesh"):
+        return torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
+    return torch.zeros_like(parameter)

@@ -1,0 +1,143 @@
+"""The life of an Updater's window, which `Updater.minimize`, `gt.minimize` and the Engine each drive."""
+
+import inspect
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from gradtight.errors import GradtightError
+from gradtight.training.loss import AnyLoss
+from gradtight.training.replicas.layout import Layout, Wrappers
+from gradtight.training.update.stepper import Notify, Stepper, showing
+from gradtight.training.update.tally import Figures, Tally
+from gradtight.training.update.window import Window, multiply
+
+Interval = Literal["update", "batch", "epoch", "plateau"]
+
+
+@dataclass(slots=True)
+class Update:
+    """What one call did. Tensors are detached, on their device, and this rank's own.
+
+    While a window fills, `stepped` and `skipped` are both False and `grad_norm`, taken before clipping, is None.
+    """
+
+    stepped: bool
+    skipped: bool
+    loss: Tensor
+    terms: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+    grad_norm: Tensor | None
+
+
+class Core:
+    def __init__(self, stepper: Stepper, accumulate: int, scheduler: Any, interval: Interval) -> None:
+        self.stepper, self.host, self.owner = stepper, stepper.host, stepper.host.owner
+        self.accumulate, self.scheduler, self.interval = accumulate, scheduler, interval
+        self.window = Window()
+        self.updates = 0
+        closure = inspect.signature(self.host.inner.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
+        self._figures: Figures | None = None
+        self._layout: Layout | None = None
+        self._listed: list[int] = []
+        parameters = self.parameters()
+        stepper.record.trained = parameters.copy
+        if any(hasattr(parameter, "device_mesh") for parameter in parameters):
+            Wrappers()  # FSDP2's modules must be watched from their first forward on
+
+    @property
+    def closes_window(self) -> bool:
+        """Whether the next call will try a step."""
+        return self.window.calls + 1 >= self.accumulate
+
+    def parameters(self) -> list[Tensor]:
+        return list(dict.fromkeys(each for group in self.host.inner.param_groups for each in group["params"]))
+
+    def layout(self, wrappers: Wrappers | None = None) -> Layout:
+        """Worked out at first use, when the networks are sure to be wrapped, and again if parameters are added."""
+        listed = [id(each) for group in self.host.inner.param_groups for each in group["params"]]
+        if self._layout is None or listed != self._listed:
+            self._layout, self._listed = Layout(self.parameters(), self.owner, wrappers or Wrappers()), listed
+            self.stepper.record.trained = self._layout.leaves
+            if wrappers is None:
+                self._layout.warn_if_alone()
+        return self._layout
+
+    def tally(self) -> Tally:
+        return Tally(self.host, self.layout(), 1 / self.accumulate)
+
+    def tally_of(self, loss: AnyLoss | None, retain_graph: bool) -> Tally | None:
+        if self.needs_closure:
+            raise GradtightError(
+                f"{self.owner} evaluates its loss several times a step, and a tensor cannot be evaluated again. "
+                "Put it in a gt.Phase of a gt.Engine."
+            )
+        tally = self.tally()
+        if any(tally.layout.team.exchange(loss is None)) or loss is None:
+            return None
+        tally.add(loss, retain_graph=retain_graph)
+        return tally
+
+    def add_to_window(self, tally: Tally | None, share: float, *, weighted: bool = True) -> bool:
+        """`share` weighs this rank against the others and, if `weighted`, this call against the window's others."""
+        if tally is None:
+            return False
+        grads, mean_share = tally.gradients(share)
+        weight = mean_share if weighted and self.accumulate > 1 else float(mean_share > 0)
+        self.window.add(multiply(grads, weight), weight, self._borrowed_scale())
+        self._figures = tally.figures()
+        return True
+
+    def end_call(self, was_added: bool) -> Update:
+        """The rest of a call that no Engine is behind."""
+        update = self.step_if_full() if was_added else Update(False, True, *_no_figures(), None)
+        if self.interval == "batch" and not update.skipped:
+            self.step_scheduler()
+        return update
+
+    def step_if_full(self, notify: Notify | None = None, *closure: Callable[[], Any]) -> Update:
+        if notify:
+            layout = self.layout()
+            with showing(layout.parameters, {} if layout.is_sharded else self.window.grads):
+                notify("after_backward")
+        if self.window.calls < self.accumulate:
+            return Update(False, False, *(self._figures or _no_figures()), None)
+        return self.step(notify, *closure)
+
+    def step(self, notify: Notify | None = None, *closure: Callable[[], Any]) -> Update:
+        window, self.window = self.window, Window()
+        figures, self._figures = self._figures or _no_figures(), None
+        layout = self.layout()
+        window.rescale(self._borrowed_scale())
+        if not window.weight or not (grads := layout.reduce(window.grads)):
+            return Update(False, window.calls > 0, *figures, None)
+        multiply(grads, self.accumulate / window.weight)  # each call's loss was divided by `accumulate`
+        stepped, norm = self.stepper.step(layout, grads, notify, *closure)
+        self.updates += stepped
+        if stepped and self.interval == "update":
+            self.step_scheduler()
+        return Update(stepped, not stepped, *figures, norm)
+
+    def step_scheduler(self, *metric: float) -> None:
+        if self.scheduler is None:
+            return
+        if self.updates:
+            self.scheduler.step(*metric)
+            return
+        with warnings.catch_warnings():  # the first window is still filling, which torch takes for a mistake
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            self.scheduler.step(*metric)
+
+    def _borrowed_scale(self) -> Tensor | None:
+        host = self.host
+        return host.scale(host.inner.param_groups[0]["params"][0].device) if host.borrows_scaler else None
+
+
+def _no_figures() -> Figures:
+    return Figures(torch.tensor(math.nan), {}, {})

@@ -1,0 +1,156 @@
+"""Who scales the loss and takes the step: the Updater itself, or the framework that has wrapped its optimizer.
+
+Lightning, Fabric and Accelerate unscale inside their wrapper's `step`, so there the gradients are left scaled.
+None of them gives a public way from the wrapper to the scaler.
+"""
+
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+from torch.amp.grad_scaler import GradScaler
+
+from gradtight.errors import GradtightError
+
+_hosts: WeakSet["Host"] = WeakSet()
+
+
+class Host:
+    """A plain optimizer, or a wrapper that leaves scaling to its caller."""
+
+    def __init__(self, optimizer: Any, owner: str) -> None:
+        self.optimizer = self.inner = optimizer
+        self.owner = owner
+        self.scaler: GradScaler | None = None
+        self.borrows_scaler = False
+
+    def adopt(self, scaler: GradScaler) -> None:
+        """Become the one driver of this scaler."""
+        if not scaler.is_enabled():
+            return
+        if self.scaler is not None:
+            raise GradtightError(
+                f"{self.owner} was given a scaler, but its optimizer's framework already scales the loss. "
+                "Leave out `scaler`: the Updater uses the framework's."
+            )
+        for other in _hosts:
+            if other.scaler is scaler:
+                raise GradtightError(
+                    f"{self.owner} was given the scaler that {other.owner} drives. One's overflow would change the "
+                    "scale under the other's gradients. Give each Updater a GradScaler of its own."
+                )
+        self.scaler = scaler
+        _hosts.add(self)
+
+    def scale(self, device: torch.device) -> Tensor | None:
+        """The present loss scale, with no wait for the device."""
+        return None if self.scaler is None else self.scaler.scale(torch.ones((), device=device))
+
+    def differentiating(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        torch.autograd.backward(loss if self.scaler is None else self.scaler.scale(loss), **options)
+
+    def unscale(self, device: torch.device) -> Tensor | None:
+        """Unscale the gradients if that is our part, and return the scale that is left on them."""
+        if self.scaler is None:
+            return None
+        scale = self.scale(device)  # this also wakes a scaler that was loaded and has not scaled yet
+        if self.borrows_scaler:
+            return scale
+        self.scaler.unscale_(self.optimizer)
+        return None
+
+    def step(self, *closure: Any) -> None:
+        # Not scaler.step: that would tell a wrapper of an overflow, but not the fused optimizer inside it.
+        self.optimizer.step(*closure)
+        self._update_scale()
+
+    def skip(self) -> None:
+        if self.borrows_scaler:
+            self.optimizer.step()  # the framework's scaler sees the overflow, skips, and backs off
+        self._update_scale()
+
+    def _update_scale(self) -> None:
+        if self.scaler is not None and not self.borrows_scaler:
+            self.scaler.update()
+
+    def _borrow(self, scaler: GradScaler | None) -> None:
+        self.inner = self.optimizer.optimizer
+        if scaler is not None and scaler.is_enabled():
+            self.scaler, self.borrows_scaler = scaler, True
+
+    def _refuse_own_backward(self, name: str) -> None:
+        if any(engine in name.lower() for engine in ("deepspeed", "megatron", "xla")):
+            raise GradtightError(f"{self.owner} cannot run under {name}, which owns the gradients. Use DDP or FSDP2.")
+
+
+class LightningHost(Host):
+    def __init__(self, optimizer: Any, owner: str) -> None:
+        super().__init__(optimizer, owner)
+        self._strategy = optimizer._strategy
+        self._refuse_own_backward(self._strategy.__class__.__name__)
+        self._borrow(getattr(self._strategy.precision_plugin, "scaler", None))
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        # As manual_backward, with its hooks, but without arming DDP's reducer.
+        plugin, module = self._strategy.precision_plugin, self._strategy.lightning_module
+        loss = plugin.pre_backward(loss, module)
+        if self.borrows_scaler:
+            torch.autograd.backward(loss, **options)  # the plugin has scaled it
+        else:
+            super().backward(loss, **options)
+        plugin.post_backward(loss, module)
+
+
+class FabricHost(Host):
+    def __init__(self, optimizer: Any, owner: str, wrappers: Any) -> None:
+        super().__init__(optimizer, owner)
+        self._wrappers = wrappers
+        self._refuse_own_backward(type(optimizer._strategy).__name__)
+        self._borrow(getattr(optimizer._strategy.precision, "scaler", None))
+
+    @contextmanager
+    def differentiating(self) -> Iterator[None]:
+        """Fabric's modules refuse any backward but `fabric.backward`, lest it miss the scale. Ours has it."""
+        self._wrappers._in_fabric_backward = True
+        try:
+            yield
+        finally:
+            self._wrappers._in_fabric_backward = False
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        with self.differentiating():
+            super().backward(loss, **options)
+
+
+class AccelerateHost(Host):
+    def __init__(self, optimizer: Any, owner: str) -> None:
+        super().__init__(optimizer, owner)
+        self._refuse_own_backward(optimizer.accelerator_state.distributed_type.value)
+        self._borrow(optimizer.scaler)
+
+    def backward(self, loss: Tensor, **options: Any) -> None:
+        if self.optimizer.gradient_state.num_steps > 1:
+            raise GradtightError(
+                f"{self.owner}: Accelerate's own accumulation would swallow its steps. Leave "
+                "gradient_accumulation_steps at 1, and pass accumulate=k to the Updater."
+            )
+        super().backward(loss, **options)
+
+
+def host_of(optimizer: Any, owner: str) -> Host:
+    for kind in type(optimizer).__mro__:
+        match kind.__name__:
+            case "LightningOptimizer":
+                return LightningHost(optimizer, owner)
+            case "_FabricOptimizer":
+                return FabricHost(optimizer, owner, sys.modules[kind.__module__])
+            case "AcceleratedOptimizer":
+                return AccelerateHost(optimizer, owner)
+    return Host(optimizer, owner)

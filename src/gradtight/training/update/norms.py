@@ -1,0 +1,68 @@
+"""Measuring and clipping gradients, be they dense, sparse, sharded, or still under a loss scale."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def total_norm(grads: Sequence[Tensor]) -> Tensor:
+    """The norm that `clip_grad_norm_` finds, to the bit; over all ranks, for sharded gradients."""
+    plain = [grad for grad in grads if type(grad) is Tensor and not grad.is_sparse]
+    if len(plain) == len(grads):
+        if len({(grad.dtype, grad.get_device()) for grad in grads}) > 1:
+            return torch.nn.utils.get_total_norm(grads)
+        # The same sums as get_total_norm, whose sorting by device takes longer than a small network's norm.
+        norms = torch._foreach_norm(plain)
+    else:
+        norms = [torch.nn.utils.get_total_norm(group) for group in _alike([_values(grad) for grad in grads])]
+        norms = [_whole(norm).to(grads[0].device) for norm in norms]
+    return torch.linalg.vector_norm(torch.stack(norms))  # type: ignore[no-any-return]
+
+
+def checked_norm(grads: Sequence[Tensor], norm: Tensor) -> tuple[Tensor, bool]:
+    """The norm, and whether every element is finite. This is an update's one wait for the device."""
+    if math.isfinite(norm.item()):
+        return norm, True
+    # The squares of finite elements can overflow too.
+    peaks = [_whole(values.abs().max()).item() for values in map(_values, grads) if values.numel()]
+    if not all(map(math.isfinite, peaks)):
+        return norm, False
+    peak = max(peaks)
+    return total_norm([grad / peak for grad in grads]).float() * peak, True
+
+
+def clip_by_norm(grads: Sequence[Tensor], limit: float, norm: Tensor) -> None:
+    factor = torch.clamp(limit / (norm + 1e-6), max=1.0)  # as clip_grad_norm_ has it
+    for group in _alike(grads):
+        torch._foreach_mul_([_local(grad) for grad in group], factor.to(group[0].device))
+
+
+def clip_by_value(grads: Sequence[Tensor], limit: float | Tensor) -> None:
+    for grad in grads:
+        if grad.is_sparse:
+            grad.copy_(grad.coalesce())  # the limit is on the sum of an element's entries
+        _local(grad).clamp_(-limit, limit)  # type: ignore[arg-type]
+
+
+def _alike(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((getattr(tensor, "device_mesh", None), tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
+def _values(grad: Tensor) -> Tensor:
+    return grad.coalesce().values() if grad.is_sparse else grad
+
+
+def _local(grad: Tensor) -> Tensor:
+    """The dense tensor that holds this rank's elements, to be changed in place."""
+    if grad.is_sparse:
+        return grad._values()  # values() refuses a tensor that is not coalesced
+    return grad.to_local() if hasattr(grad, "to_local") else grad
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor

@@ -1,0 +1,82 @@
+"""From a reduced gradient to new weights: unscale once, check, clip, step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtight.training.autograd.backward import Gradients
+from gradtight.training.autograd.steps import StepRecord
+from gradtight.training.replicas.layout import Layout
+from gradtight.training.update.health import Health, NonFinite
+from gradtight.training.update.hosts import Host
+from gradtight.training.update.norms import checked_norm, clip_by_norm, clip_by_value, total_norm
+
+Notify = Callable[[str], None]  # takes the name of a Callback's method
+
+
+class Stepper:
+    def __init__(self, host: Host, clip_norm: float | None, clip_value: float | None, nonfinite: NonFinite) -> None:
+        self.host, self.clip_norm, self.clip_value = host, clip_norm, clip_value
+        self.health, self.record = Health(host.owner, nonfinite), StepRecord(host.owner)
+        self._checks = nonfinite != "ignore"
+
+    def step(self, layout: Layout, grads: Gradients, notify: Notify | None, *closure: Any) -> tuple[bool, Tensor]:
+        """Step on reduced gradients unless they are not finite. Return whether it did, and their norm."""
+        host = self.host
+        with showing(layout.parameters, grads):
+            scale = host.unscale(layout.parameters[0].device)
+            shown = [grad for parameter in layout.parameters if (grad := parameter.grad) is not None]
+            norm, is_finite = total_norm(shown), True
+            if self._checks or host.scaler is not None:
+                norm, is_finite = checked_norm(shown, norm)
+            if scale is not None:
+                norm = norm / scale
+            if is_finite:
+                self._clip(shown, norm, scale)
+                if notify:
+                    notify("before_step")
+                host.step(*closure)
+                self._after_step(layout, grads)
+                if notify:
+                    notify("after_step")
+            else:
+                loss_scale = 1.0 if host.scaler is None else host.scaler.get_scale()
+                host.skip()
+                self.health.skipped(loss_scale)
+            if notify:
+                notify("before_clear")
+        return is_finite, norm
+
+    def _clip(self, grads: list[Tensor], norm: Tensor, scale: Tensor | None) -> None:
+        if self.clip_norm is not None:
+            clip_by_norm(grads, self.clip_norm, norm)
+        if self.clip_value is not None:
+            clip_by_value(grads, self.clip_value if scale is None else self.clip_value * scale)
+
+    def _after_step(self, layout: Layout, grads: Gradients) -> None:
+        twins = (
+            [leaf for leaf, parameter in layout.leaves().items() if parameter in grads] if layout.is_sharded else None
+        )
+        self.record.note(twins or list(grads))
+        torch.clear_autocast_cache()
+        self.health.stepped(layout.parameters, grads)
+
+
+@contextmanager
+def showing(parameters: Sequence[Tensor], grads: Gradients) -> Iterator[None]:
+    """Put these gradients, and nothing else, in the parameters' `.grad` for a while."""
+    before = [parameter.grad for parameter in parameters]
+    show(parameters, grads)
+    try:
+        yield
+    finally:
+        for parameter, grad in zip(parameters, before, strict=True):
+            parameter.grad = grad
+
+
+def show(parameters: Sequence[Tensor], grads: Gradients) -> None:
+    for parameter in parameters:
+        parameter.grad = grads.get(parameter)

@@ -1,0 +1,134 @@
+"""The gradient and the figures of one call: a single loss, or one for each microbatch."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtight.errors import GradtightError
+from gradtight.training.autograd.backward import Gradients, gradients
+from gradtight.training.autograd.graph import Graph
+from gradtight.training.loss import AnyLoss, Loss, checked_terms, total
+from gradtight.training.replicas.layout import Layout
+from gradtight.training.update.hosts import Host
+from gradtight.training.update.window import add_into, multiply
+
+
+class Figures(NamedTuple):
+    loss: Tensor
+    terms: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+
+
+class _Part(NamedTuple):
+    figures: Figures
+    fraction: float
+    counts: dict[str, float]
+
+
+class Tally:
+    """Sums the parts' gradients, each times `factor` and its fraction of the batch.
+
+    A term with a count of its own needs the total count, which is not known until the last part of the last rank.
+    Its gradient is therefore summed apart, at the cost of one more backward.
+    """
+
+    def __init__(self, host: Host, layout: Layout, factor: float) -> None:
+        self._host, self.layout, self._factor = host, layout, factor
+        self._parts: list[_Part] = []
+        self._sum: Gradients = {}
+        self._counted: dict[str, Gradients] = {}
+        self._units: dict[str, float] = {}  # a term's first count: dividing by it keeps fp16 in range
+        self._reached = False
+
+    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
+        if not isinstance(loss, Loss):
+            loss = Loss(loss)
+        terms = checked_terms(loss, self._host.owner)
+        whole = total(terms.values())
+        is_split = fraction != 1 or self.layout.team.size > 1
+        counts = {name: float(count) for name, count in loss.counts.items()} if is_split else {}
+        rest = [term for name, term in terms.items() if name not in counts] if counts else [whole]
+        for index, (name, count) in enumerate(counts.items(), 1):
+            unit = self._units.setdefault(name, count) if count else 1
+            more_follow = bool(rest) or index < len(counts)
+            grads = self._differentiate(terms[name], count / unit, retain_graph or more_follow)
+            if count:  # a mean over nothing is NaN; its backward ran only to keep in step with FSDP2's other ranks
+                add_into(self._counted.setdefault(name, {}), grads)
+        if rest:
+            add_into(self._sum, self._differentiate(total(rest), fraction, retain_graph))
+        metrics = {name: torch.as_tensor(value).detach() for name, value in loss.metrics.items()}
+        figures = Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
+        self._parts.append(_Part(figures, fraction, counts))
+
+    def gradients(self, share: float) -> tuple[Gradients, float]:
+        """This rank's part of a mean in which it counts for `share`, and the ranks' mean share."""
+        team = self.layout.team
+        if team.size == 1 and not self._counted:
+            self._refuse_unless(self._reached)
+            return (self._sum if share else {}), share
+        reached, shares, all_counts = zip(*team.exchange((self._reached, share, self._total_counts())), strict=True)
+        self._refuse_unless(any(reached))
+        mean_share = sum(shares) / team.size
+        grads = multiply(self._sum, share / mean_share) if share else {}
+        for name, sums in self._counted.items():
+            mean_count = sum(each.get(name, 0) for each in all_counts) / team.size
+            add_into(grads, multiply(sums, self._units[name] / mean_count))
+        return grads, mean_share
+
+    def figures(self) -> Figures:
+        if len(self._parts) == 1:
+            return self._parts[0].figures
+        terms = _means([(part.figures.terms, part.fraction, part.counts) for part in self._parts])
+        metrics = _means([(part.figures.metrics, part.fraction, {}) for part in self._parts])
+        return Figures(total(terms.values()), terms, metrics)
+
+    def loss_over_ranks(self, share: float) -> Tensor:
+        """The loss of the joined batch, for an optimizer whose every rank must make the same decisions by it."""
+        figures = self.figures()
+        if self.layout.team.size == 1:
+            return figures.loss
+        terms = {name: term.cpu() for name, term in figures.terms.items()}
+        return total(_means(self.layout.team.exchange((terms, share, self._total_counts()))).values())
+
+    def _total_counts(self) -> dict[str, float]:
+        names = {name for part in self._parts for name in part.counts}
+        return {name: sum(part.counts.get(name, 0) for part in self._parts) for name in names}
+
+    def _differentiate(self, loss: Tensor, weight: float, retain_graph: bool) -> Gradients:
+        if (weight := weight * self._factor) != 1:
+            loss = loss * weight
+        layout, graph = self.layout, Graph([loss])
+        own = layout.leaves()
+        with layout.unreduced(graph) if layout.has_wrappers else nullcontext():
+            found = gradients(
+                graph,
+                own,
+                partial(self._host.backward, loss),
+                retain_graph=retain_graph,
+                owner=self._host.owner,
+            )
+        self._reached |= bool(found)
+        return layout.widen({own[leaf]: grad for leaf, grad in found.items()}) if layout.is_sharded else found
+
+    def _refuse_unless(self, reached: bool) -> None:
+        if not reached:
+            raise GradtightError(
+                f"{self._host.owner}: this loss reaches none of its parameters. It may be another Updater's loss, or "
+                "the way to them is cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed "
+                "from them, or None to skip."
+            )
+
+
+def _means(parts: Sequence[tuple[Mapping[str, Tensor], float, Mapping[str, float]]]) -> dict[str, Tensor]:
+    """Each name's mean over the parts, by its count where it has one and by the part's fraction where not."""
+    means = {}
+    for name in dict.fromkeys(name for values, _, _ in parts for name in values):
+        weighted = [(values[name], counts.get(name, fraction)) for values, fraction, counts in parts if name in values]
+        whole = sum(weight for _, weight in weighted)
+        shares = [value * (weight / whole) for value, weight in weighted if weight]
+        means[name] = total(shares) if shares else torch.zeros_like(weighted[0][0])
+    return means
