@@ -1,0 +1,1 @@
+"""Checkpoints as JSON and safetensors: loading one runs no code from it."""

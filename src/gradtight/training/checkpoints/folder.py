@@ -1,0 +1,111 @@
+"""A run's checkpoints/ folder, in which a checkpoint is either whole or absent."""
+
+import re
+import shutil
+import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.checkpoints import files
+from gradtight.training.distributed import on_first, rank, together
+
+
+class Folder:
+    """All ranks call each method; rank 0 does what must be done once."""
+
+    def __init__(self, out: Path, keep: int | None) -> None:
+        self.path = out / "checkpoints"
+        self._keep = keep
+        self._partial = self.path / ".partial"
+        self._damaged: list[Path] = []
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its process dies, however that happens."""
+        with ExitStack() as stack:
+            on_first(lambda: self._lock(stack))
+            if not all(together(self.path.is_dir)):
+                raise GradtightError(
+                    f"Not every rank can see {self.path}. Put `out` on a shared file system."
+                )
+            yield
+
+    def checkpoints(self) -> list[Path]:
+        """Newest first."""
+        return [self.path / name for name in on_first(self._names)]
+
+    def newest_whole(self) -> Path | None:
+        """None only if there is no checkpoint at all."""
+        reports = []
+        for path in self.checkpoints():
+            if (damage := files.damage(path)) is None:
+                if reports and rank() == 0:
+                    message = f"{'; '.join(reports)}. Resuming from {path.name}."
+                    warnings.warn(message, GradtightWarning, stacklevel=2)
+                return path
+            self._damaged.append(path)
+            reports.append(f"Checkpoint {path} is damaged: {damage}")
+        if reports:
+            raise GradtightError(
+                f"{'; '.join(reports)}. There is no whole one: restore a copy, or choose another folder."
+            )
+        return None
+
+    def tidy(self) -> None:
+        """After a resume: set damaged checkpoints aside, and finish what a kill interrupted."""
+        on_first(self._tidy)
+
+    @contextmanager
+    def adding(self, step: int) -> Iterator[Path]:
+        """An empty hidden folder, which becomes the newest checkpoint if the block succeeds."""
+        try:
+            on_first(self._make_partial)
+            yield self._partial
+            on_first(lambda: self._publish(step))
+        finally:
+            if rank() == 0:
+                shutil.rmtree(self._partial, ignore_errors=True)
+
+    def at(self, step: int) -> Path:
+        return self.path / f"step-{step:08d}"
+
+    def _lock(self, stack: ExitStack) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(self.path / ".lock", timeout=0))
+        except Timeout:
+            raise GradtightError(
+                f"Another run is writing into {self.path.parent}. Stop it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise GradtightError(f"Cannot write into {self.path.parent}: {error.strerror}.") from error
+
+    def _names(self) -> list[str]:
+        names = [path.name for path in self.path.iterdir() if re.fullmatch(r"step-\d{8,}", path.name)]
+        return sorted(names, key=lambda name: int(name.removeprefix("step-")), reverse=True)
+
+    def _make_partial(self) -> None:
+        shutil.rmtree(self._partial, ignore_errors=True)
+        self._partial.mkdir()
+
+    def _publish(self, step: int) -> None:
+        self._partial.rename(self.at(step))
+        files.flush(self.path)
+        files.flush(self.path.parent)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        while self._damaged:
+            path = self._damaged.pop()
+            path.rename(
+                next(new for i in count(1) if not (new := path.with_suffix(f".damaged-{i}")).exists())
+            )
+        shutil.rmtree(self._partial, ignore_errors=True)
+        for name in self._names()[self._keep :] if self._keep else []:
+            # Renamed first, so that a kill leaves no half of a checkpoint under its name.
+            shutil.rmtree((self.path / name).rename(self._partial))

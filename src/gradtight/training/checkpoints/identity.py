@@ -1,0 +1,106 @@
+"""What must be the same for a checkpoint to be this run's, and how it differs."""
+
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.distributed import rank
+from gradtight.training.inventory import Inventory
+from gradtight.training.wrappers import plain_names, reshard
+
+if TYPE_CHECKING:
+    from gradtight.training.updater import Updater
+
+_SHOWN = 4
+
+
+def identity(held: Inventory, config: Mapping[str, Any] | None) -> dict[str, Any]:
+    """The manifest's description of a run, as JSON would give it back."""
+    reshard(held.modules.values())
+    described = {
+        "config": dict(config or {}),
+        "modules": {name: _module(module) for name, module in held.modules.items()},
+        "updaters": {name: _updater(updater) for name, updater in held.engine.updaters.items()},
+        "callbacks": dict.fromkeys(held.stateful_callbacks, "present"),
+        "settings": {name: _settings(updater) for name, updater in held.engine.updaters.items()},
+    }
+    try:
+        result: dict[str, Any] = json.loads(json.dumps(described, default=os.fspath))
+    except (TypeError, ValueError) as error:
+        raise GradtightError("fit's config may hold only what JSON can, and paths.") from error
+    return result
+
+
+def check_identity(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
+    for part in ("config", "modules", "updaters", "callbacks"):
+        if found := _differences(saved[part], now[part], part):
+            raise GradtightError(
+                f"{path} is from a different run: {_listed(found)}. "
+                "Undo the change, or choose another folder."
+            )
+    if (found := _differences(saved["settings"], now["settings"], "optimizer")) and rank() == 0:
+        warnings.warn(
+            f"{_listed(found)}. The checkpoint's values apply; to change them, set the optimizer's "
+            "param_groups in a callback's fit_start.",
+            GradtightWarning,
+            stacklevel=2,
+        )
+
+
+def _module(module: nn.Module) -> dict[str, str]:
+    # Buffers' shapes are left to the module, which may resize them as it loads.
+    entries = dict.fromkeys(module.state_dict(), "present")
+    entries |= {name: _tensor(p) for name, p in module.named_parameters(remove_duplicate=False)}
+    for name, layer in module.named_modules():
+        if type(layer).__module__.startswith("torch.nn.modules.") and not any(True for _ in layer.children()):
+            entries[name] = type(layer).__name__ if not list(layer.parameters()) else ""
+    return {name: text for name, text in plain_names(module, entries).items() if text}
+
+
+def _updater(updater: "Updater") -> dict[str, Any]:
+    return {
+        "optimizer": type(updater.optimizer).__name__,
+        "scheduler": updater.scheduler and type(updater.scheduler).__name__,
+        "groups": [len(group["params"]) for group in updater.optimizer.param_groups],
+        "parameters": {str(index): _tensor(p) for index, p in enumerate(updater.parameters())},
+    }
+
+
+def _settings(updater: "Updater") -> dict[str, Any]:
+    defaults = getattr(updater.optimizer, "defaults", {})
+    return {name: str(value) for name, value in defaults.items() if name in ("lr", "betas", "weight_decay")}
+
+
+def _tensor(tensor: Tensor) -> str:
+    if nn.parameter.is_lazy(tensor):
+        raise GradtightError(
+            "A lazy module cannot be checkpointed before it has run. Call it once before fit."
+        )
+    return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
+
+
+def _differences(saved: Any, now: Any, path: str) -> list[str]:
+    if isinstance(saved, dict) and isinstance(now, dict):
+        return [
+            difference
+            for key in saved | now
+            for difference in _differences(saved.get(key, ...), now.get(key, ...), f"{path}.{key}")
+        ]
+    if saved == now or str(saved) == str(now) == "nan":
+        return []
+    return [f"{path} was {_shown(saved)} and is now {_shown(now)}"]
+
+
+def _shown(value: Any) -> str:
+    return "absent" if value is ... else "present" if isinstance(value, dict) else str(value)
+
+
+def _listed(found: list[str]) -> str:
+    more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
+    return "; ".join(found[:_SHOWN] + more)

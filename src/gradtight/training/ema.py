@@ -1,0 +1,103 @@
+"""An exponential moving average of a module's weights."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtight.errors import GradtightError
+from gradtight.training.callbacks import Callback
+from gradtight.training.wrappers import plain_names, reshard
+
+if TYPE_CHECKING:
+    from gradtight.training.engine import Engine
+    from gradtight.training.phase import Phase
+
+
+class EMA(Callback):
+    """After each step that moves a parameter of `module`: `average += (1 - decay) * (parameter - average)`.
+
+    Give it to `Engine(callbacks=...)`, which also checkpoints it, or call `update()` in a loop of your own.
+    Averages start at the weights that training starts from, and have at least 32 bits. Buffers are not
+    averaged. `decay` may be changed at any time.
+    """
+
+    def __init__(self, module: nn.Module, decay: float = 0.999) -> None:
+        if not 0 <= decay <= 1:
+            raise GradtightError(f"EMA's decay must be between 0 and 1, not {decay}.")
+        self.module = module
+        self.decay = decay
+        self._applied = False
+        self._start()
+        self._started = False
+
+    def update(self) -> None:
+        """Average all of the module's parameters once."""
+        self._average(self._parameters)
+
+    @contextmanager
+    def applied(self) -> Iterator[nn.Module]:
+        """Within the block the module has the averaged weights; after it, its own again."""
+        own = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
+        was_applied, self._applied = self._applied, True
+        try:
+            self._assign(self._averages)
+            yield self.module
+        finally:
+            self._assign(own)
+            self._applied = was_applied
+
+    def state_dict(self) -> dict[str, Tensor]:
+        """The averages, under the names that the module without wrappers gives its parameters."""
+        return dict(self._averages)
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self._start()
+        shapes = [{name: t.shape for name, t in tensors.items()} for tensors in (state, self._averages)]
+        if differing := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
+            raise GradtightError(f"This EMA state is of another module: {', '.join(differing)} differ.")
+        for name, average in self._averages.items():
+            average.copy_(state[name])
+
+    def fit_start(self, engine: "Engine") -> None:
+        self.batch_start(engine, None)
+
+    def batch_start(self, engine: "Engine", batch: Any) -> None:
+        # Since construction the module may have been moved, loaded, sharded or given rank 0's weights.
+        if not self._started:
+            self._start()
+
+    def after_step(self, engine: "Engine", phase: "Phase") -> None:
+        stepped = {id(parameter) for parameter in phase.updater.parameters()}
+        self._average([name for name, parameter in self._parameters.items() if id(parameter) in stepped])
+
+    def _start(self) -> None:
+        reshard([self.module])
+        self._parameters = plain_names(self.module, dict(self.module.named_parameters()))
+        if any(nn.parameter.is_lazy(parameter) for parameter in self._parameters.values()):
+            raise GradtightError("EMA needs initialised weights. Run the lazy module once before making it.")
+        # In 16 bits, a step of a thousandth would be rounded away.
+        self._averages = {
+            name: parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+            for name, parameter in self._parameters.items()
+        }
+        self._started = True
+
+    @torch.no_grad()
+    def _average(self, names: Iterable[str]) -> None:
+        if self._applied:
+            raise GradtightError("A step was taken on the averaged weights. Leave `ema.applied()` first.")
+        self._started = True
+        for name in names:
+            average = self._averages[name]
+            average.lerp_(self._parameters[name].to(average.dtype), 1 - self.decay)
+
+    @torch.no_grad()
+    def _assign(self, values: dict[str, Tensor]) -> None:
+        # FSDP2's gathered copies and autocast's 16-bit copies would both outlive the change.
+        reshard([self.module])
+        torch.clear_autocast_cache()
+        for name, parameter in self._parameters.items():
+            parameter.copy_(values[name])

@@ -1,0 +1,103 @@
+"""The training loop."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from gradtight.errors import GradtightError
+from gradtight.training.distributed import explaining_lost_ranks
+from gradtight.training.generators import GENERATOR_TYPES, global_generators
+from gradtight.training.inventory import Inventory
+from gradtight.training.loop.batches import Batches
+from gradtight.training.loop.options import Options
+from gradtight.training.loop.run import Run
+
+if TYPE_CHECKING:
+    from gradtight.training.engine import Engine
+
+# The step and the place in the data at which each Engine's last fit ended, for a next one without `out`.
+_ENDED: "WeakKeyDictionary[Engine, tuple[int, Batches]]" = WeakKeyDictionary()
+
+
+def fit(
+    engine: "Engine",
+    loader: Iterable[Any],
+    *,
+    steps: int,
+    out: str | os.PathLike[str] | None = None,
+    resume: bool = True,
+    validate: Callable[[], Mapping[str, Any] | None] | None = None,
+    validate_every: int | None = None,
+    log_every: int = 10,
+    checkpoint_every: int | None = None,
+    checkpoint_minutes: float | None = 15,
+    keep: int | None = 3,
+    monitor: str | Mapping[str, str] | None = None,
+    config: Mapping[str, Any] | None = None,
+    tensorboard: bool = False,
+    progress: bool = True,
+) -> dict[str, Any]:
+    """Train until `step_count` is `steps`, and return the last row of metrics. It equals, bit for bit::
+
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            for batch in loader:
+                engine.step(batch.to(device))  # until `steps` batches in all
+            epoch_scheduler.step()
+
+    Args:
+        loader: A DataLoader, a list, or anything else that can be iterated again for each epoch.
+        steps: The whole run's total of batches, including those before a resume.
+        out: The folder for `metrics.jsonl` and `checkpoints/`. With it, SIGTERM and Ctrl-C save first.
+        resume: Go on from the newest checkpoint in `out`. If False, a folder that holds a run is refused.
+        validate: Returns a dict of numbers, logged as `val/NAME`. It runs on every rank, in eval mode
+            without gradients, at step 0, every `validate_every` steps and at the end.
+        log_every: Steps to a row, which holds the means since the row before.
+        checkpoint_every: Steps between checkpoints. One is also saved at the end.
+        checkpoint_minutes: The longest time without a checkpoint; None for no limit.
+        keep: How many of the newest checkpoints stay; None keeps all.
+        monitor: The logged name that plateau schedulers watch, or one for each Updater's name.
+        config: Settings, as JSON data, that must be the same for a resume.
+        tensorboard: Also log to `out/tensorboard`.
+        progress: Show a progress bar.
+    """
+    options = Options(
+        steps=steps,
+        out=None if out is None else Path(out).expanduser().absolute(),
+        resume=resume,
+        validate=validate,
+        validate_every=validate_every,
+        log_every=log_every,
+        checkpoint_every=checkpoint_every,
+        checkpoint_minutes=checkpoint_minutes,
+        keep=keep,
+        monitor=monitor,
+        config=config,
+        tensorboard=tensorboard,
+        progress=progress,
+    )
+    held = Inventory(engine)
+    batches = _batches(engine, loader, held.device)
+    try:
+        with explaining_lost_ranks():
+            row = Run(held, batches, options).complete()
+    finally:
+        batches.pause()
+    _ENDED[engine] = engine.step_count, batches
+    return row
+
+
+def _batches(engine: "Engine", loader: Iterable[Any], device: torch.device) -> Batches:
+    if isinstance(loader, Mapping | str) or not (
+        isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
+    ):
+        raise GradtightError(f"fit needs a DataLoader or a list of batches, not a {type(loader).__name__}.")
+    step, batches = _ENDED.pop(engine, (None, None))
+    if batches is not None and batches.loader is loader and step == engine.step_count:
+        return batches
+    named = {f"state.{name}": v for name, v in engine.state.items() if isinstance(v, GENERATOR_TYPES)}
+    return Batches(loader, global_generators(device) | named)

@@ -1,0 +1,166 @@
+"""One call of fit."""
+
+import warnings
+from collections.abc import Mapping
+from contextlib import ExitStack, closing, nullcontext
+from typing import Any
+
+from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.distributed import on_first, rank
+from gradtight.training.generators import preserved
+from gradtight.training.inventory import Inventory
+from gradtight.training.loop.alarms import Alarms
+from gradtight.training.loop.averages import Averages, mean_over_ranks
+from gradtight.training.loop.batches import END, Batches
+from gradtight.training.loop.displays import Progress, tensorboard_writer
+from gradtight.training.loop.interludes import evaluating, share_buffers, shared_buffers
+from gradtight.training.loop.log import Row
+from gradtight.training.loop.options import Options
+from gradtight.training.loop.schedulers import Schedulers
+from gradtight.training.loop.storage import Storage
+from gradtight.training.nests import map_tensors
+
+
+class Run:
+    """Whatever happens only at the end, or at a time that the clock chooses, leaves training untouched."""
+
+    def __init__(self, held: Inventory, batches: Batches, options: Options) -> None:
+        engine, self._device = held.engine, held.device
+        self._engine, self._batches, self._options = engine, batches, options
+        self._modules = list(held.modules.values())
+        self._averages = Averages()
+        self._schedulers = Schedulers(engine, options.monitor)
+        self._alarms = Alarms(options.checkpoint_minutes)
+        self._storage = options.out and Storage(
+            held, batches, self._averages, options.out, options.keep, options.config
+        )
+        self._board: Any = None
+        self._row: Row = {"step": engine.step_count}
+
+    def complete(self) -> Row:
+        with ExitStack() as stack:
+            self._start(stack)
+            self._train()
+            if self._storage:
+                self._save(last=True)
+                self._alarms.settle()
+            if not self._alarms.signal:
+                share_buffers(self._modules)
+                with preserved(self._batches.generators):
+                    self._fire("fit_end")
+        return self._row
+
+    def _start(self, stack: ExitStack) -> None:
+        engine, options = self._engine, self._options
+        self._schedulers.check(self._batches.loader, validates=options.validate_every is not None)
+        last_row = None
+        if self._storage:
+            last_row = stack.enter_context(self._storage.opened(options.steps, resume=options.resume))
+            stack.enter_context(self._alarms)
+        if engine.step_count > options.steps:
+            raise GradtightError(f"The Engine is already past steps={options.steps}, the whole run's total.")
+        fresh = last_row is None and engine.step_count == 0
+        if options.tensorboard:
+            on_first(lambda: self._open_board(stack, 0 if fresh else engine.step_count + 1))
+        with nullcontext() if fresh else preserved(self._batches.generators):
+            self._fire("fit_start")
+        progress = Progress(engine.step_count, options.steps, shown=options.progress and rank() == 0)
+        self._progress = stack.enter_context(closing(progress))
+        if fresh and options.validate:
+            values = self._validate()
+            self._schedulers.check_names(values)
+            self._write(values)
+        self._row = last_row or self._row
+
+    def _train(self) -> None:
+        engine, device = self._engine, self._device
+        while engine.step_count < self._options.steps and not self._alarms.signal:
+            batch = self._batches.take()
+            if batch is END:
+                self._end_epoch()
+                continue
+            if device.type != "cpu":
+                batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+            self._averages.add(engine.step(batch))
+            self._progress.advance()
+            self._report()
+            if self._batches.ended():
+                self._end_epoch()
+            if self._storage and (self._alarms.ring() or self._is_due(self._options.checkpoint_every)):
+                self._save(last=False)
+
+    def _report(self) -> None:
+        options = self._options
+        last = self._engine.step_count == options.steps
+        logs, validates = self._is_due(options.log_every), self._is_due(options.validate_every)
+        if not (logs or validates or last):
+            return
+        training = self._averages.means()
+        validation = self._validate() if options.validate and (validates or last) else {}
+        self._write(training | self._schedulers.learning_rates() | validation)
+        if logs or validates:
+            self._averages.clear()
+            self._schedulers.observe(training | (validation if validates else {}))
+
+    def _validate(self) -> Row:
+        assert self._options.validate is not None
+        with preserved(self._batches.generators), shared_buffers(self._modules), evaluating(self._modules):
+            metrics = mean_over_ranks(_as_totals(self._options.validate()))
+            self._fire("after_validation", dict(metrics))
+        return {f"val/{name}": value for name, value in metrics.items()}
+
+    def _write(self, values: Row) -> None:
+        step = self._engine.step_count
+        self._row = {"step": step, **values}
+        self._progress.show(values)
+        if self._storage and rank() == 0:
+            self._storage.log.append(self._row)
+        if self._board is not None:
+            for name, value in values.items():
+                self._board.add_scalar(name, value, step)
+
+    def _end_epoch(self) -> None:
+        self._schedulers.end_epoch()
+        self._fire("epoch_end", self._batches.epoch - 1)
+
+    def _save(self, *, last: bool) -> None:
+        """A save that fails ends the run only if no later one will be tried."""
+        step = self._engine.step_count
+        ending = self._alarms.signal or step == self._options.steps
+        if not self._storage or self._storage.saved_step == step or (ending and not last):
+            return
+        with preserved(self._batches.generators):
+            try:
+                path = self._storage.save()
+            except OSError as error:
+                message = (
+                    f"Cannot save step {step} in {self._options.out}: {error}. Older checkpoints are intact."
+                )
+                if last:
+                    raise GradtightError(message) from error
+                warnings.warn(f"{message} Training goes on.", GradtightWarning, stacklevel=2)
+            else:
+                with shared_buffers(self._modules):
+                    self._fire("after_checkpoint", path)
+        self._alarms.restart_timer()
+
+    def _open_board(self, stack: ExitStack, first_step: int) -> None:
+        assert self._options.out is not None
+        self._board = stack.enter_context(tensorboard_writer(self._options.out, first_step))
+
+    def _is_due(self, every: int | None) -> bool:
+        return every is not None and self._engine.step_count % every == 0
+
+    def _fire(self, hook: str, *arguments: Any) -> None:
+        for callback in self._engine.callbacks:
+            getattr(callback, hook)(self._engine, *arguments)
+
+
+def _as_totals(result: Any) -> dict[str, list[float]]:
+    try:
+        values: Mapping[str, Any] = {} if result is None else result
+        return {str(name).removeprefix("val/"): [float(value), 1] for name, value in values.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise GradtightError(
+            f"validate must return a dict of single numbers, not {result!r:.200}."
+        ) from error

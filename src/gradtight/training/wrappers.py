@@ -1,0 +1,57 @@
+"""Seeing through DDP, FSDP2, torch.compile and activation checkpointing."""
+
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
+
+T = TypeVar("T")
+
+# The attributes in which torch.compile and checkpoint_wrapper keep the real module; torch has no accessor.
+_INNER = {"_orig_mod", "_checkpoint_wrapped_module"}
+
+
+def submodules(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    """The modules and all that they hold, each once."""
+    return list({id(inner): inner for module in modules for inner in module.modules()}.values())
+
+
+def plain_names(module: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
+    """Things named by their place in `module`, under the names that they would have without wrappers."""
+    replicated = {
+        (*filter(None, path.split(".")), "module")
+        for path, inner in module.named_modules()
+        if isinstance(inner, DistributedDataParallel | nn.DataParallel)
+    }
+
+    def plain(parts: list[str]) -> str:
+        return ".".join(
+            part
+            for i, part in enumerate(parts)
+            if part not in _INNER and (*parts[:i], part) not in replicated
+        )
+
+    return {plain(name.split(".")): value for name, value in named.items()}
+
+
+def reshard(modules: Iterable[nn.Module]) -> None:
+    """Drop the gathered weights that FSDP2 keeps after a forward without a backward."""
+    for module in submodules(modules):
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def buffer_broadcasts(modules: Iterable[nn.Module]) -> list[bool]:
+    """Whether each DDP's next forward will broadcast buffers, which depends on the kind of its last one."""
+    return [wrapper.require_forward_param_sync for wrapper in _ddp_wrappers(modules)]
+
+
+def set_buffer_broadcasts(modules: Iterable[nn.Module], flags: list[bool]) -> None:
+    for wrapper, flag in zip(_ddp_wrappers(modules), flags, strict=False):
+        wrapper.require_forward_param_sync = flag
+
+
+def _ddp_wrappers(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
+    return [module for module in submodules(modules) if isinstance(module, DistributedDataParallel)]
