@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,9 @@ import torch.distributed as dist
 from gradtight.errors import GradtightError
 
 T = TypeVar("T")
+
+# Weak, so that destroy_process_group ends the group's threads before the interpreter shuts down.
+_host_groups: WeakValueDictionary[int, Any] = WeakValueDictionary()
 
 
 def rank() -> int:
@@ -26,7 +29,7 @@ def from_all(value: T) -> list[T]:
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
-    dist.all_gather_object(values, value, group=_host_group(dist.group.WORLD))
+    dist.all_gather_object(values, value, group=_host_group())
     return values
 
 
@@ -64,8 +67,7 @@ class Poll:
             return number
         result = self.close()
         numbers = torch.tensor(number, device="cpu")
-        group = _host_group(dist.group.WORLD)
-        self._open = dist.all_reduce(numbers, dist.ReduceOp.MAX, group, async_op=True), numbers
+        self._open = dist.all_reduce(numbers, dist.ReduceOp.MAX, _host_group(), async_op=True), numbers
         return result
 
     def close(self) -> int:
@@ -92,7 +94,9 @@ def explaining_lost_ranks() -> Iterator[None]:
         ) from error
 
 
-@lru_cache(maxsize=1)
-def _host_group(world: object) -> Any:
+def _host_group() -> Any:
     """A group of our own on the CPU, which neither waits for a device nor queues behind gradients."""
-    return dist.new_group(backend="gloo")
+    world = id(dist.group.WORLD)
+    if world not in _host_groups:
+        _host_groups[world] = dist.new_group(backend="gloo")
+    return _host_groups[world]

@@ -35,6 +35,10 @@ class Progress:
                 self._values[name] = f"{value:.4g}"
         self._bar.set_postfix(self._values, refresh=False)
 
+    def say(self, text: str) -> None:
+        if not self._bar.disable:
+            self._bar.write(text, sys.stderr)
+
     def close(self) -> None:
         self._bar.close()
 

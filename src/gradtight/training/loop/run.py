@@ -44,7 +44,9 @@ class Run:
             if self._storage:
                 self._save(last=True)
                 self._alarms.settle()
-            if not self._alarms.signal:
+            if self._alarms.signal:
+                self._progress.say(f"Stopped by a signal. Step {self._engine.step_count} is saved.")
+            else:
                 share_buffers(self._modules)
                 with preserved(self._batches.generators):
                     self._fire("fit_end")
@@ -70,7 +72,9 @@ class Run:
             values = self._validate()
             self._schedulers.check_names(values)
             self._write(values)
-        self._row = last_row or self._row
+        if last_row is not None:
+            self._row = last_row
+            self._progress.say(f"Resumed {options.out} at step {engine.step_count}.")
 
     def _train(self) -> None:
         engine, device = self._engine, self._device

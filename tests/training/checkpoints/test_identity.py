@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch import nn
+
+import gradtight as gt
+from tests.training.runs import assert_same, batches, fit, gan, line, weights
+
+
+def contents_of(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def changed(edit):
+    engine = gan()
+    edit(engine)
+    return engine
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "message"),
+    [
+        (gan, {"config": {"preset": "v2", "betas": (1, 2)}}, "config.preset was v1 and is now v2"),
+        (lambda: gan(width=6), {}, r"modules.G.0.weight was float32\[5, 3\] and is now float32\[6, 3\]"),
+        (
+            lambda: changed(lambda e: e.modules["D"].add_module("1", nn.ReLU())),
+            {},
+            "was Tanh and is now ReLU",
+        ),
+        (lambda: changed(lambda e: e.modules.update(E=nn.Linear(1, 1))), {}, "modules.E was absent"),
+        (lambda: changed(lambda e: e.callbacks.clear()), {}, "callbacks.EMA was present and is now absent"),
+        (lambda: changed(lambda e: e.state.update(new=1)), {}, "no state named 'new'"),
+        (gan, {"steps": 2}, "already past steps=2"),
+        (gan, {"resume": False}, "already holds a run"),
+    ],
+)
+def test_another_run_is_refused_and_nothing_is_touched(tmp_path, make, options, message):
+    config = {"config": {"preset": "v1", "betas": (1, 2)}}
+    fit(gan(), tmp_path, 3, **config)
+    engine, files = make(), contents_of(tmp_path)
+    before = weights(engine)
+    with pytest.raises(gt.GradtightError, match=message):
+        fit(engine, tmp_path, **config | options)
+    assert contents_of(tmp_path) == files
+    assert_same(weights(engine), before)
+
+
+def test_another_optimizer_is_refused(tmp_path):
+    line().fit(batches(), steps=1, out=tmp_path)
+    with pytest.raises(gt.GradtightError, match="optimizer was SGD and is now Adam"):
+        line(torch.optim.Adam).fit(batches(), steps=2, out=tmp_path)
+
+
+def test_a_changed_learning_rate_is_not_silently_overruled(tmp_path):
+    line().fit(batches(), steps=1, out=tmp_path)
+    engine = line(lambda parameters, lr: torch.optim.SGD(parameters, 0.5))
+    with pytest.warns(gt.GradtightWarning, match=r"u\.lr was 0\.05 and is now 0\.5"):
+        assert engine.fit(batches(), steps=2, out=tmp_path)["u/lr"] == 0.05
+
+
+def test_compiling_is_no_change(tmp_path):
+    engine = gan("compile", start=1)
+    fit(gan(), tmp_path, 3)
+    fit(engine, tmp_path, 3)
+    calm = gan()
+    fit(calm, None, 3)
+    assert_same(weights(engine), weights(calm))
