@@ -14,9 +14,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     # Otherwise the program's own `--s` is refused as an ambiguous abbreviation of ours.
     parser.allow_abbrev = False
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS ...]"
-    parser.add_argument(
-        "--steps", type=step_count, metavar="N", help="end the program after N optimizer steps"
-    )
+    parser.add_argument("--steps", type=step_count, metavar="N", help="end the program after N optimizer steps")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
     parser.add_argument(
         "program",

@@ -32,9 +32,7 @@ def run(options: argparse.Namespace) -> int:
     # The program may change its folder. Its processes write here directly, so that a kill loses nothing.
     settings = {"trace": str(options.out.resolve())}
     with tempfile.TemporaryDirectory(prefix="gradtight-", ignore_cleanup_errors=True) as folder:
-        outcome = launch(
-            command, "gradtight.diff.recorder:start", Path(folder), steps=options.steps, settings=settings
-        )
+        outcome = launch(command, "gradtight.diff.recorder:start", Path(folder), steps=options.steps, settings=settings)
     recorded = trace.open_trace(options.out)
     ending = _ending(outcome)
     problems = list(outcome.problems)
@@ -45,9 +43,7 @@ def run(options: argparse.Namespace) -> int:
     if ending == "failed":
         problems.append(f"the program failed with status {outcome.returncode}")
     if not recorded.steps:
-        problems.append(
-            "no optimizer step was seen (a compiled step is not, nor a process that drops PYTHONPATH)"
-        )
+        problems.append("no optimizer step was seen (a compiled step is not, nor a process that drops PYTHONPATH)")
     ranks = max(map(len, recorded.jobs), default=1)
     summary = count(recorded.steps, "step") + (f" of {ranks} ranks" if ranks > 1 else "")
     for line in [*problems, f"recorded {summary} in {options.out}"]:

@@ -29,9 +29,7 @@ class Encoder:
         slot, last = self._slots[step.layout] if known else (self._free_slot(), [])
         self._slots[step.layout] = slot, step.updates
         flags, stored = [], []
-        for index, (before, gradient, after) in enumerate(
-            zip(step.weights, step.gradients, step.updates, strict=True)
-        ):
+        for index, (before, gradient, after) in enumerate(zip(step.weights, step.gradients, step.updates, strict=True)):
             parts = {
                 NEW_WEIGHTS: None if known and last[index] is before else before,
                 HAS_GRADIENT: gradient,

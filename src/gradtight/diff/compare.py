@@ -112,9 +112,7 @@ class _Walk:
         for run, trace in self.traces.items():
             notes += [f"in {run}, {sentence}" for sentence in trace.unchecked]
             if trace.ending not in ("finished", "stopped"):
-                notes.append(
-                    f"the rest of {run}, which {self._ending(run)} after {count(trace.steps, 'step')}"
-                )
+                notes.append(f"the rest of {run}, which {self._ending(run)} after {count(trace.steps, 'step')}")
         steps = {run: trace.steps for run, trace in self.traces.items()} | {"compared": self.compared}
         if self.limit is not None and max(steps.values()) > self.compared:
             notes.append(f"what follows the first {count(self.limit, 'step')}, as --steps asks")

@@ -23,7 +23,7 @@ class Fingerprint(NamedTuple):
     @property
     def size(self) -> float:
         """The norm, or its estimate where the squares left the range of 32 bits."""
-        return self.norm if 0 < self.norm < math.inf else math.hypot(*self.sketch)
+        return self.norm if 1e-17 < self.norm < math.inf else math.hypot(*self.sketch)
 
 
 def equal(a: Fingerprint, b: Fingerprint) -> bool:
@@ -56,11 +56,25 @@ def factor(pairs: Sequence[tuple[Fingerprint, Fingerprint]], slack: float) -> fl
     """The one number that turns each pair's first tensor into its second, to within the share `slack`."""
     first = [value for a, _ in pairs for value in a.sketch]
     second = [value for _, b in pairs for value in b.sketch]
-    sizes = [math.hypot(*(pair[side].size for pair in pairs)) for side in (0, 1)]
+    exact = all(side.size == side.norm for pair in pairs for side in pair)
+    sizes = [math.hypot(*(pair[side].norm for pair in pairs)) for side in (0, 1)]
+    sizes = sizes if exact else [math.hypot(*first), math.hypot(*second)]
     if not all(0 < size < math.inf for size in sizes):
         return None
     ratio = math.copysign(sizes[1] / sizes[0], sum(x * y for x, y in zip(first, second, strict=True)))
     rest = math.dist([ratio * value for value in first], second)
     # Noise is a factor near 1 too, but then the factor explains little of the distance.
-    explains = rest <= slack * sizes[1] and rest < 0.1 * math.dist(first, second)
-    return ratio if explains else None
+    if rest <= slack * sizes[1] and rest < 0.1 * math.dist(first, second):
+        return _rounded(ratio, noise=min(3 * rest / sizes[1] + 1e-6, 0.02))
+    return None
+
+
+def _rounded(ratio: float, noise: float) -> float:
+    """The power of two or whole number that noise has blurred, or else four digits of the way from 1."""
+    if abs(ratio) < 1:
+        return 1 / _rounded(1 / ratio, noise)
+    size = abs(ratio)
+    for candidate in (2.0 ** round(math.log2(size)), round(size)):
+        if (candidate > 1 or ratio < 0) and math.isclose(size, candidate, rel_tol=noise):
+            return math.copysign(candidate, ratio)
+    return math.copysign(1 + float(f"{size - 1:.4g}"), ratio)

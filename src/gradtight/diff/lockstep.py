@@ -22,15 +22,12 @@ class Lockstep:
         self._pooled = a[0].world_size != b[0].world_size
         ranks = [{stream.rank for stream in job} for job in (a, b)]
         optimizers = {
-            run: {step.layout.name for step in islice(job[0].steps(), OPENING_STEPS)}
-            for run, job in self._jobs.items()
+            run: {step.layout.name for step in islice(job[0].steps(), OPENING_STEPS)} for run, job in self._jobs.items()
         }
         self._memories = {rank: Memory(optimizers) for rank in sorted(ranks[0] | ranks[1])}
         for run, job in self._jobs.items():
             if len(job) < job[0].world_size:
-                note(
-                    f"{job[0].world_size - len(job)} of the {job[0].world_size} ranks of {run}: not recorded"
-                )
+                note(f"{job[0].world_size - len(job)} of the {job[0].world_size} ranks of {run}: not recorded")
 
     def __iter__(self) -> Iterator[dict[int, Pair]]:
         """For each step that both runs have, its pairs by rank."""

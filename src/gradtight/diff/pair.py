@@ -60,9 +60,7 @@ class Pair:
     def name(self, match: Match) -> str:
         return self.a.step.layout.names[match[0]]
 
-    def difference(
-        self, stage: str, message: str, differing: Iterable[Match] = (), **details: Any
-    ) -> Difference:
+    def difference(self, stage: str, message: str, differing: Iterable[Match] = (), **details: Any) -> Difference:
         names = details.pop("names", None) or [self.name(match) for match in differing]
         lines = details.pop("locations", [])
         steps = [place for side in self.sides for place in side.locate("step", side.step.at)]

@@ -12,6 +12,7 @@ from gradtight.diff import frames, trace
 from gradtight.diff.fingerprint import Fingerprint
 from gradtight.diff.optimizers import Known, Optimizers, gradient_of, parameters_of, settings_of, value_of
 from gradtight.diff.sketching import fingerprints, hashes
+from gradtight.diff.skips import Skips
 from gradtight.diff.steps import Adjustment, Step
 from gradtight.diff.trace import StreamWriter
 from gradtight.diff.window import Window, line_of
@@ -38,6 +39,7 @@ class Recorder:
         self._optimizers = Optimizers()
         self._open: tuple[StepCall, Known, Step] | None = None
         self._hooks = Hooks(failed=self._missed)
+        self._skips = Skips(self._hooks, self._skipped)
         watch_steps(self._hooks, self)
         watch_backwards(self._hooks, self._window)
         watch_calls(self._hooks, self._window.called)
@@ -47,9 +49,7 @@ class Recorder:
     def finish(self, error: BaseException | None = None) -> None:
         self.abandon()
         if self._error:
-            raise GradtightError(
-                f"step {self._written} could not be recorded: {self._error!r}"
-            ) from self._error
+            raise GradtightError(f"step {self._written} could not be recorded: {self._error!r}") from self._error
 
     def abandon(self) -> None:
         self._hooks.close()
@@ -63,12 +63,17 @@ class Recorder:
             self._or_stop(self._read_inner if call.outer else self._read, call)
 
     def step_end(self, call: StepCall) -> None:
+        self._skips.stepped(call.optimizer)
         if call.outer is None:
             self._or_stop(self._write, call)
             self._open = None
             self._window.clear()
             if self._process:
                 self._process.count_step()
+
+    def _skipped(self, call: StepCall) -> None:
+        self.step_ready(call)
+        self.step_end(call)
 
     def _read(self, call: StepCall) -> None:
         known = self._optimizers.look_up(call.optimizer)
@@ -139,9 +144,7 @@ class Recorder:
             self._error = self._error or error
 
     def _missed(self, error: Exception) -> None:
-        self._window.unchecked[
-            f"a call that could not be recorded ({type(error).__name__}: {error})"[:200]
-        ] = None
+        self._window.unchecked[f"a call that could not be recorded ({type(error).__name__}: {error})"[:200]] = None
 
 
 def start(process: Process) -> Recorder:

@@ -53,9 +53,7 @@ class Window:
         for tensor in _tensors([args, kwargs], NESTING):
             if self._counts[tracked] == MOST_INPUTS[tracked]:
                 mode = "with" if tracked else "without"
-                self.unchecked[f"inputs past the first {MOST_INPUTS[tracked]} {mode} autograd in a step"] = (
-                    None
-                )
+                self.unchecked[f"inputs past the first {MOST_INPUTS[tracked]} {mode} autograd in a step"] = None
                 return
             self._counts[tracked] += 1
             self._add_input(module, _local(tensor), tracked)

@@ -34,17 +34,20 @@ def explain(pairs: Sequence[tuple[Fingerprint, Fingerprint]], elements: int) -> 
     if ratio is None and elements > 2:
         ratio = factor(pairs[:1], ROUNDING * 10)
     if ratio is not None:
-        return Explanation(times(ratio), _rounded(ratio))
+        return Explanation(times(ratio), ratio)
     if apart > 0.01 and math.isclose(a.size, b.size, rel_tol=3e-7):
         return Explanation("of the same norm but different, as if its values were permuted or signs flipped")
+    if not 0.5 < b.size / a.size < 2:
+        rough = float(f"{max(a.size, b.size) / min(a.size, b.size):.3g}")
+        return Explanation(f"different, and its norm is {times(rough if b.size > a.size else 1 / rough)}")
     return Explanation(f"different by about {share(apart)} of its norm")
 
 
 def times(ratio: float) -> str:
-    size = abs(_rounded(ratio))
+    size = abs(ratio)
     if size == 1 and ratio < 0:
         return "of the opposite sign in b"
-    scale = f"{number(size)} times larger" if size > 1 else f"{number(_rounded(1 / size))} times smaller"
+    scale = f"{number(size)} times larger" if size > 1 else f"{number(1 / size)} times smaller"
     return f"{scale} in b" + (", with the opposite sign" if ratio < 0 else "")
 
 
@@ -65,14 +68,3 @@ def count(amount: int, noun: str) -> str:
 def some(names: Sequence[str]) -> str:
     rest = f" and {len(names) - 3:,} more" if len(names) > 3 else ""
     return ", ".join(names[:3]) + rest
-
-
-def _rounded(ratio: float) -> float:
-    """The whole number or power of two that noise has blurred, or else four digits of the distance from 1."""
-    if abs(ratio) < 1:
-        return 1 / _rounded(1 / ratio)
-    size = abs(ratio)
-    for candidate, slack in ((2.0 ** round(math.log2(size)), 0.01), (round(size), 0.002)):
-        if (candidate > 1 or ratio < 0) and math.isclose(size, candidate, rel_tol=slack):
-            return math.copysign(candidate, ratio)
-    return math.copysign(1 + float(f"{size - 1:.4g}"), ratio)

@@ -40,9 +40,7 @@ def _places(locations: list[Location]) -> list[str]:
     shown = [place for run in "ab" for place in [p for p in locations if p.run == run][:MOST_LINES_PER_RUN]]
     labels = [f"{_short(place.file)}:{place.line}" for place in shown]
     width = max(map(len, labels), default=0)
-    return [
-        f"  {p.run}  {label:<{width}}  {p.source}".rstrip() for p, label in zip(shown, labels, strict=True)
-    ]
+    return [f"  {p.run}  {label:<{width}}  {p.source}".rstrip() for p, label in zip(shown, labels, strict=True)]
 
 
 def _short(file: str) -> str:

@@ -36,10 +36,17 @@ def _changes(a: dict[str, Any], b: dict[str, Any], rtol: float, rounding: bool) 
     # Settings carry no noise of training, and a beta of 0.99 is not one of 0.999 at any tolerance.
     tolerance = min(rtol, RESOLUTION)
     return [
-        f"{key} is {value!r} in a and {b[key]!r} in b"
+        f"{key} is {_show(value, b[key])} in a and {_show(b[key], value)} in b"
         for key, value in a.items()
         if key in b and (rounding or key not in IMPLEMENTATION) and not _same(value, b[key], tolerance)
     ]
+
+
+def _show(value: Any, other: Any) -> str:
+    """A schedule's 0.0024000000000000002 is 0.0024, unless the last digits are what differs."""
+    if isinstance(value, float) and not _same(value, other, 1e-9):
+        return f"{value:.10g}"
+    return repr(tuple(value) if isinstance(value, list) else value)
 
 
 def _same(a: Any, b: Any, rtol: float) -> bool:

@@ -59,7 +59,5 @@ def _remark(a: Backward, b: Backward, ratio: float | None) -> str:
     if apart < ROUNDING:
         return ", which is as close as rounding leaves them (--rtol allows that)"
     scaled = [run for run, call in (("a", a), ("b", b)) if call.scale != 1]
-    hint = (
-        f"; only {scaled[0]} has a loss scaler, and half precision needs --rtol" if len(scaled) == 1 else ""
-    )
+    hint = f"; only {scaled[0]} has a loss scaler, and half precision needs --rtol" if len(scaled) == 1 else ""
     return f", {share(apart)} apart{hint}"

@@ -29,7 +29,5 @@ def another_optimizer(pair: Pair) -> bool:
     if any(side.past and side.past.partner() for side in pair.sides):
         return True
     # At first sight, twin networks in another order look like one network under another seed.
-    renamed = (
-        a.layout.name not in pair.memory.optimizers["b"] or b.layout.name not in pair.memory.optimizers["a"]
-    )
+    renamed = a.layout.name not in pair.memory.optimizers["b"] or b.layout.name not in pair.memory.optimizers["a"]
     return a.layout.shapes != b.layout.shapes or not renamed

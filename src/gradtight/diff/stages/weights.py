@@ -129,8 +129,7 @@ def _cause_of_update(pair: Pair, first: Match) -> str:
     if new := _rebuilt(pair):
         return f"{cause}: {new} has made its optimizer anew"
     a, b = (
-        side.step.hyperparameters[side.step.layout.groups[index]]
-        for side, index in zip(pair.sides, first, strict=True)
+        side.step.hyperparameters[side.step.layout.groups[index]] for side, index in zip(pair.sides, first, strict=True)
     )
     if lone := sorted(a.keys() ^ b.keys()):
         return f"{cause}, or it matters that only one run sets {some(lone)}"
