@@ -9,6 +9,8 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
 from gradtight.training import options
+from gradtight.training.autograd.backward import explain
+from gradtight.training.autograd.graph import Graph
 from gradtight.training.loss import AnyLoss
 from gradtight.training.update.core import Core, Interval, Update
 from gradtight.training.update.health import NonFinite
@@ -115,11 +117,15 @@ class Updater:
         """`torch.autograd.grad`, computed under the loss scale and returned without it: for penalties in fp16."""
         host, outputs = self._core.host, [outputs] if isinstance(outputs, Tensor) else outputs
         scale = host.scale(outputs[0].device)
-        with host.differentiating():
-            if scale is None:
-                return torch.autograd.grad(outputs, inputs, *args, **kwargs)
-            grads = torch.autograd.grad([output * scale for output in outputs], inputs, *args, **kwargs)
-        return tuple(None if grad is None else grad * scale.reciprocal() for grad in grads)
+        scaled = outputs if scale is None else [output * scale for output in outputs]
+        try:
+            with host.differentiating():
+                grads = torch.autograd.grad(scaled, inputs, *args, **kwargs)
+        except RuntimeError as error:
+            if explained := explain(error, Graph(outputs), host.owner):
+                raise explained from error
+            raise
+        return grads if scale is None else tuple(grad if grad is None else grad * scale.reciprocal() for grad in grads)
 
     def step_scheduler(self, metric: float | None = None) -> None:
         """Move the scheduler once. Without `Engine.fit`, call it yourself for "epoch" and "plateau"."""

@@ -26,8 +26,8 @@ def gradients(
     its own, laid out as its parameter is, that may be changed in place.
     """
     reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
+    refuse_if_stale(graph, own, owner)
     try:
-        refuse_if_stale(graph, own, owner)
         if graph.reentrant and not graph.nodes_toward(own).isdisjoint(graph.reentrant):
             # Such a node refuses `inputs`. So the whole graph runs, and what belongs to others stays alive.
             touched = graph.all_leaves().union(own)
@@ -37,7 +37,7 @@ def gradients(
             return {leaf: found[leaf] for leaf in own if leaf in found}
         return _collect(reached, backward, inputs=reached, retain_graph=retain_graph) if reached else {}
     except RuntimeError as error:
-        if explained := _explain(str(error), graph, owner):
+        if explained := explain(error, graph, owner):
             raise explained from error
         raise
 
@@ -55,7 +55,9 @@ def _collect(leaves: Sequence[Tensor], backward: Callable[..., Any], **options: 
             leaf.grad = grad
 
 
-def _explain(message: str, graph: Graph, owner: str) -> GradtightError | None:
+def explain(error: RuntimeError, graph: Graph, owner: str) -> GradtightError | None:
+    """torch's complaint about a backward, in terms of Updaters."""
+    message = str(error)
     if "modified by an inplace operation" in message or "has been modified inplace" in message:
         step = latest_step_since(graph)
         return stale_graph(owner, step) if step else None
@@ -67,7 +69,8 @@ def _explain(message: str, graph: Graph, owner: str) -> GradtightError | None:
     if "donated buffers" in message:
         return GradtightError(
             f"{owner} must keep the graph of a compiled module for another backward, and torch.compile has given "
-            "its buffers away. Set torch._functorch.config.donated_buffer = False before compiling."
+            "its buffers away. Set torch._functorch.config.donated_buffer = False before compiling; for a gradient "
+            "penalty, call the uncompiled module."
         )
     if "does not currently support double backward" in message:
         return GradtightError(

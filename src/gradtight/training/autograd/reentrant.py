@@ -6,6 +6,7 @@ known by what it has to keep: something to call.
 
 import functools
 import inspect
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -43,7 +44,7 @@ def hidden_leaves(node: Any) -> set[Tensor]:
 
 def _callables(values: Iterable[Any]) -> list[Any]:
     flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    return [item for item in flat if callable(item) and not isinstance(item, type)]
+    return [item for item in flat if callable(item) and not isinstance(item, type | weakref.ref)]
 
 
 def _contents(item: Any) -> Iterable[Any] | None:

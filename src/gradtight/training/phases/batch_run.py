@@ -42,7 +42,7 @@ class BatchRun:
         closure = [self._closure(phase, forward, tally)] if core.needs_closure else []
         update = core.step_if_full(notify, *closure)
         if update.stepped and self._shared and sharers:
-            self._shared.note_change(core.stepper.record.changed)
+            self._shared.changed |= core.stepper.record.changed
         return update
 
     def _tally(self, phase: Phase, forward: SharedForward | None, later: Sequence[Core]) -> Tally | None:
@@ -82,7 +82,7 @@ class BatchRun:
             if at_hand:
                 return at_hand.pop().loss_over_ranks(share)
             if forward is not None:
-                forward.note_change(set(map(id, layout.leaves())))
+                forward.changed.update(map(id, layout.leaves()))
             if (tally := self._tally(phase, forward, [])) is None:
                 raise GradtightError(f"The loss of phase {phase.name!r} returned None in the middle of a step.")
             show(layout.parameters, layout.reduce(tally.gradients(share)[0]))
@@ -113,6 +113,13 @@ def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
         parameter.requires_grad = False
     try:
         yield
+    except RuntimeError as error:
+        if "does not require grad" in str(error):
+            error.add_note(
+                "The other Updaters' parameters are frozen while a phase's loss runs. To differentiate by them, as an "
+                "unrolled GAN does, call Updater.minimize in a loop of your own."
+            )
+        raise
     finally:
         for parameter in trainable:
             parameter.requires_grad = True

@@ -11,8 +11,9 @@ from gradtight.training.discovery import networks_of
 from gradtight.training.generators import GENERATOR_TYPES, Generators, global_generators
 from gradtight.training.phases.buffers import BufferState
 from gradtight.training.phases.precision import Precision
-from gradtight.training.replicas.layout import Layout, Wrappers
+from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.team import Ranks, Team
+from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.core import Core
 
 

@@ -1,8 +1,8 @@
 """One forward of a batch, and what each phase gets to see of it."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,23 +18,19 @@ from gradtight.training.phases.setup import Setup
 from gradtight.training.update.core import Core
 
 
-@dataclass(eq=False)
-class _Run:
-    """Outputs whose graph is alive, and the ids of the weights that have been stepped since they were made."""
-
-    outputs: Any
-    changed: set[int] = field(default_factory=set)
-
-
 @dataclass
 class _Part:
     """What is kept of a part's first forward."""
 
+    outputs: Any  # None once their graph is spent
     values: Any  # detached, but with requires_grad as it was
     random_states: dict[str, Any]
     leaves: set[Tensor]
     crossed: dict[Core, set[int]]  # the ids of the weights that each Updater's gradient passes through, its own too
-    runs: list[_Run]
+
+    def serves(self, user: Core, changed: set[int]) -> bool:
+        """Whether the user needs this graph, and could use it with those weights changed."""
+        return bool(self.crossed[user]) and changed.isdisjoint(self.crossed[user])
 
 
 class SharedForward:
@@ -44,73 +40,52 @@ class SharedForward:
     made again from the same random numbers, buffers and weights.
     """
 
-    def __init__(
-        self,
-        forward: Callable[[int], Any],
-        part_count: int,
-        users: Sequence[Core],
-        setup: Setup,
-    ) -> None:
+    def __init__(self, forward: Callable[[int], Any], part_count: int, users: Sequence[Core], setup: Setup) -> None:
         self._forward, self._part_count, self._users = forward, part_count, users
         self._setup, self._generators = setup, setup.generators()
         self._parts: list[_Part] = []
-        self._changed: set[int] = set()
         self._first_buffers: BufferState | None = None
         self._first_weights: dict[Tensor, Tensor] = {}
+        self.changed: set[int] = set()  # the ids of the weights that have been stepped since
 
     def outputs_for(self, index: int, user: Core, later: Sequence[Core]) -> tuple[Any, set[Tensor], bool]:
         """The outputs, the leaves in their graph, and whether a `later` user needs that graph retained."""
         part = self._parts[index] if index < len(self._parts) else self._run_first()
-        crossed = part.crossed[user]
-        if not crossed:
-            if self._part_count > 1:
-                part.runs.clear()
+        outputs = part.outputs
+        if self._part_count > 1:
+            part.outputs = None
+        if not part.crossed[user]:
             return map_tensors(_cut, part.values), set(), False
-        run = next((run for run in part.runs if run.changed.isdisjoint(crossed)), None) or self._run_again(
-            index, crossed
-        )
-        doomed = run.changed | (_ids(user) if later and user.closes_window else set())
-        retain = self._part_count == 1 and any(
-            part.crossed[each] and doomed.isdisjoint(part.crossed[each]) for each in later
-        )
-        if not retain:
-            part.runs.remove(run)
-        return run.outputs, part.leaves, retain
+        is_faithful = part.serves(user, self.changed)
+        if outputs is None or not is_faithful:
+            return self._run_again(index, is_faithful), part.leaves, False
+        if not (later and any(part.serves(each, self.changed | _about_to_change(user)) for each in later)):
+            part.outputs = None
+        return outputs, part.leaves, part.outputs is not None
+
+    def run_all(self) -> None:
+        """Run the parts that have not run yet, outside any phase."""
+        while len(self._parts) < self._part_count:
+            with self._first_buffers.replayed() if self._first_buffers else nullcontext():
+                part = self._run_first()
+            if self._part_count > 1:
+                part.outputs = None
 
     def before_step(self, stepping: Core, later: Sequence[Core]) -> None:
         """Secure what `later` users must see of the weights as they are now."""
         self.run_all()
-        if self._part_count == 1 or not stepping.closes_window:
+        if self._part_count == 1 or not (ids := _about_to_change(stepping)):
             return
-        ids = _ids(stepping)
-        if not any(part.crossed[each] and ids.isdisjoint(part.crossed[each]) for each in later for part in self._parts):
+        if not any(part.serves(each, self.changed | ids) for each in later for part in self._parts):
             return
         layout = stepping.layout()
-        if not layout.is_sharded:  # the forward may also read them where no graph shows it, as under no_grad
-            self._first_weights |= {
-                each: each.detach().clone() for each in layout.parameters if each not in self._first_weights
-            }
+        if not layout.is_sharded:  # all of them: the forward may read them where no graph shows it, under no_grad
+            self._first_weights = {each: each.detach().clone() for each in layout.parameters} | self._first_weights
         elif any(not part.leaves.isdisjoint(layout.leaves()) for part in self._parts):
             raise GradtightError(
                 f"{stepping.owner} steps sharded weights that a later phase's microbatches need as they were. "
                 'Give that phase forward="fresh", or leave out microbatches.'
             )
-
-    def note_change(self, ids: set[int]) -> None:
-        self._changed |= ids
-        for part in self._parts:
-            for run in part.runs:
-                run.changed |= ids
-
-    def run_all(self) -> None:
-        """Run the parts that have not run yet, outside any phase."""
-        while len(self._parts) < self._part_count:
-            with ExitStack() as stack:
-                if self._first_buffers is not None:
-                    stack.enter_context(self._first_buffers.replayed())
-                part = self._run_first()
-            if self._part_count > 1:
-                part.runs.clear()
 
     def _run_first(self) -> _Part:
         if self._part_count > 1 and not self._parts:
@@ -120,19 +95,18 @@ class SharedForward:
         graph = Graph(tensors_in(outputs))
         leaves = graph.all_leaves()
         crossed = {user: _crossed(graph, leaves, user.layout().leaves()) for user in self._users}
-        self._parts.append(_Part(map_tensors(_cut, outputs), random_states, leaves, crossed, [_Run(outputs)]))
+        self._parts.append(_Part(outputs, map_tensors(_cut, outputs), random_states, leaves, crossed))
         return self._parts[-1]
 
-    def _run_again(self, index: int, crossed: set[int]) -> _Run:
-        part = self._parts[index]
+    def _run_again(self, index: int, is_faithful: bool) -> Any:
+        """On the same random numbers. A faithful run has the first one's buffers and weights too."""
         with ExitStack() as stack:
             stack.enter_context(preserved(self._generators))
-            set_states(self._generators, part.random_states)
-            if self._first_buffers is not None and self._changed.isdisjoint(crossed):
+            set_states(self._generators, self._parts[index].random_states)
+            if is_faithful and self._first_buffers:
                 stack.enter_context(self._first_buffers.replayed())
                 stack.enter_context(_swapped(self._first_weights))
-            part.runs.append(_Run(self._forward(index)))
-        return part.runs[-1]
+            return self._forward(index)
 
 
 def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) -> set[int]:
@@ -140,8 +114,8 @@ def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) ->
     return set(map(id, weights_crossed(graph, own) if 0 < len(reached) < len(leaves) else reached))
 
 
-def _ids(user: Core) -> set[int]:
-    return set(map(id, user.layout().leaves()))
+def _about_to_change(user: Core) -> set[int]:
+    return set(map(id, user.layout().leaves())) if user.closes_window else set()
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -4,8 +4,8 @@ An optimizer holds FSDP2's sharded parameters, but the graph holds their gathere
 every backward that passes through a module. It has no public way to the twins, or to a reduction on its own.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from typing import Any
 from weakref import WeakSet
 
@@ -42,64 +42,47 @@ class Sharded:
         """The gathered twin of each parameter that has been through a forward."""
         return {entry.sharded_param: entry._unsharded_param for entry in self._gathered_entries()}
 
+    def is_differentiated_twice(self) -> bool:
+        """A penalty's backward uses the weights before it reaches the hooks that would gather them."""
+        return any(module in _differentiated_twice for module in self.root.modules())
+
     @contextmanager
-    def holding_gradients(self, *, for_penalty: bool) -> Iterator[None]:
-        """Let a backward leave its gradients on the twins, unreduced."""
-        # A penalty's backward uses the weights before it reaches the hooks that would gather them.
-        keep_gathered = for_penalty and any(module in _differentiated_twice for module in self.root.modules())
-        flags = [(group, group.reduce_grads, group.reshard_after_backward) for group in self._groups]
-        dtypes = [(entry, getattr(entry, "reduce_dtype", None)) for entry in self._entries]
-        for entry, _ in dtypes:
-            entry.reduce_dtype = None  # or the gradient would be moved off its twin
-        for group in self._groups:
-            group.reduce_grads = False
-            if keep_gathered:
-                group.reshard_after_backward = False
-                group.unshard()
-                group.wait_for_unshard()
-        try:
+    def holding_gradients(self, *, gathered: bool) -> Iterator[None]:
+        """Let backwards leave their gradients on the twins, unreduced; if `gathered`, with no communication at all."""
+        with ExitStack() as stack:
+            stack.enter_context(_set_on(self._entries, reduce_dtype=None))  # or a gradient is moved off its twin
+            stack.enter_context(_set_on(self._groups, reduce_grads=False))
+            if gathered:
+                stack.enter_context(_set_on(self._groups, reshard_after_backward=False))
+                for group in self._groups:
+                    _gather(group)
+                    stack.callback(group.reshard)
             yield
-        finally:
-            for entry, dtype in dtypes:
-                entry.reduce_dtype = dtype
-            for group, reduce_grads, reshard in flags:
-                group.reduce_grads, group.reshard_after_backward = reduce_grads, reshard
-                if keep_gathered:
-                    group.reshard()
 
     def widen(self, grads: Gradients) -> None:
         """Sum in the precision that FSDP2 reduces in, as its own accumulation does."""
-        for entry in self._entries:
-            if entry.sharded_param in grads and entry.reduce_dtype is not None:
-                grads[entry.sharded_param] = grads[entry.sharded_param].to(entry.reduce_dtype)
+        for group in self._groups:
+            for entry in group.fsdp_params:
+                if entry.sharded_param in grads and group._reduce_dtype is not None:
+                    grads[entry.sharded_param] = grads[entry.sharded_param].to(group._reduce_dtype)
 
     def reduce(self, grads: Gradients) -> Gradients:
         """Each rank's shard of the mean of whole gradients. All ranks have the same keys."""
-        self.root._get_fsdp_state()._lazy_init()
-        flags = [
-            (group, group.reduce_grads, group.all_reduce_grads, group.reshard_after_backward) for group in self._groups
-        ]
-        before = {parameter: parameter.grad for parameter in self.parameters()}
+        state = self.root._get_fsdp_state()
+        state._lazy_init()
         for group in self._groups:
-            entries = [entry for entry in group.fsdp_params if entry.sharded_param in grads]
-            if entries and not hasattr(entries[0], "_unsharded_param"):  # a window loaded before any forward
-                group.unshard()
-                group.wait_for_unshard()
-            for entry in entries:
-                entry.unsharded_accumulated_grad = grads[entry.sharded_param].to(
-                    group._reduce_dtype or entry._unsharded_param.dtype
-                )
-            group.reduce_grads = group.all_reduce_grads = group.reshard_after_backward = True
-        for entry in self._gathered_entries():
-            entry.sharded_param.grad = entry._unsharded_param.grad = None
-        try:
-            self.root._get_fsdp_state()._root_post_backward_final_callback()
+            for entry in group.fsdp_params:
+                if entry.sharded_param in grads:
+                    if not hasattr(entry, "_unsharded_param"):  # a window that was loaded before any forward
+                        _gather(group)
+                    dtype = entry.reduce_dtype or entry._unsharded_param.dtype
+                    entry.unsharded_accumulated_grad = grads[entry.sharded_param].to(dtype)
+        with (
+            _set_on([*self.parameters(), *self.twins().values()], grad=None),
+            _set_on(self._groups, reduce_grads=True, all_reduce_grads=True, reshard_after_backward=True),
+        ):
+            state._root_post_backward_final_callback()
             return {parameter: parameter.grad for parameter in grads if parameter.grad is not None}
-        finally:
-            for group, *values in flags:
-                group.reduce_grads, group.all_reduce_grads, group.reshard_after_backward = values
-            for parameter, grad in before.items():
-                parameter.grad = grad
 
     def _gathered_entries(self) -> list[Any]:
         return [entry for entry in self._entries if hasattr(entry, "_unsharded_param")]
@@ -107,6 +90,23 @@ class Sharded:
 
 def is_sharded(module: nn.Module) -> bool:
     return hasattr(type(module), "_get_fsdp_state")
+
+
+@contextmanager
+def _set_on(things: Sequence[Any], **values: Any) -> Iterator[None]:
+    before = [(thing, name, getattr(thing, name, None)) for thing in things for name in values]
+    for thing, name, _ in before:
+        setattr(thing, name, values[name])
+    try:
+        yield
+    finally:
+        for thing, name, value in before:
+            setattr(thing, name, value)
+
+
+def _gather(group: Any) -> None:
+    group.unshard()
+    group.wait_for_unshard()
 
 
 def _groups(state: Any) -> list[Any]:

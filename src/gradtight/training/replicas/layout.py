@@ -7,35 +7,17 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph
-from gradtight.training.discovery import describe, live_modules
+from gradtight.training.discovery import describe
 from gradtight.training.replicas import ddp
-from gradtight.training.replicas.fsdp import Sharded, is_sharded
+from gradtight.training.replicas.fsdp import Sharded
 from gradtight.training.replicas.team import Ranks, Team
-
-
-class Wrappers:
-    """Every DDP wrapper and outermost FSDP2 module of this process."""
-
-    def __init__(self) -> None:
-        modules = live_modules() if dist.is_available() and dist.is_initialized() else []
-        self.replicated = [
-            each for each in modules if isinstance(each, DistributedDataParallel) and hasattr(each, "reducer")
-        ]
-        self.flattened = [each for each in modules if type(each).__name__ == "FullyShardedDataParallel"]
-        sharded = list(filter(is_sharded, modules))
-        inner = {each for module in sharded for each in module.modules() if each is not module}
-        self.sharded = [Sharded(module) for module in sharded if module not in inner]
-
-    def communicating(self) -> list[nn.Module]:
-        """Those whose forward waits for the other ranks."""
-        with_buffers = [each for each in self.replicated if next(each.buffers(), None) is not None]
-        return [*with_buffers, *(each.root for each in self.sharded)]
+from gradtight.training.replicas.wrappers import Wrappers
 
 
 class Layout:
@@ -93,18 +75,27 @@ class Layout:
         return bool(self._sharded)
 
     @contextmanager
-    def unreduced(self, graph: Graph) -> Iterator[None]:
-        """Keep DDP and FSDP2 from reducing anything in a backward over this graph."""
-        for wrapper in self.wrappers.replicated if graph.reentrant else self._replicated:
+    def unreduced(self, graphs: Sequence[Graph]) -> Iterator[None]:
+        """Keep DDP and FSDP2 from reducing anything in the backwards over these graphs."""
+        for wrapper in self.wrappers.replicated if any(graph.reentrant for graph in graphs) else self._replicated:
             ddp.disarm(wrapper)
         roots = {twin: each for each in self.wrappers.sharded for twin in each.twins().values()}
-        # Holding may gather weights, so the order must be the same on all ranks, as the graph's is.
-        present = [roots[leaf] for leaf in graph.leaves if leaf in roots]
-        hidden = [roots[leaf] for leaves in graph.reentrant.values() for leaf in leaves if leaf in roots]
+        # Holding may gather weights, so the order must be the same on all ranks.
+        visible = [*self._sharded, *(roots[leaf] for graph in graphs for leaf in graph.leaves if leaf in roots)]
+        hidden = [roots[leaf] for graph in graphs for leaf in graph.all_leaves() if leaf in roots]
+        parted = self._ranks_part_ways(graphs)
         with ExitStack() as stack:
-            for each in dict.fromkeys([*present, *hidden]):
-                stack.enter_context(each.holding_gradients(for_penalty=each in present))
+            for each in dict.fromkeys([*visible, *hidden]):
+                gathered = each in visible and (parted or each.is_differentiated_twice())
+                stack.enter_context(each.holding_gradients(gathered=gathered))
             yield
+
+    def _ranks_part_ways(self, graphs: Sequence[Graph]) -> bool:
+        """Whether their backwards pass through different sharded modules, each of which would wait for the others."""
+        if not self._sharded:
+            return False
+        reached = tuple(tuple(leaf in graph.leaves for leaf in self.leaves()) for graph in graphs)
+        return len(set(self.team.exchange(reached))) > 1
 
     def widen(self, grads: Gradients) -> Gradients:
         for each in self._sharded:

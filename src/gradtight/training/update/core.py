@@ -12,7 +12,8 @@ from torch import Tensor
 
 from gradtight.errors import GradtightError
 from gradtight.training.loss import AnyLoss
-from gradtight.training.replicas.layout import Layout, Wrappers
+from gradtight.training.replicas.layout import Layout
+from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.stepper import Notify, Stepper, showing
 from gradtight.training.update.tally import Figures, Tally
 from gradtight.training.update.window import Window, multiply
@@ -46,10 +47,8 @@ class Core:
         self._figures: Figures | None = None
         self._layout: Layout | None = None
         self._listed: list[int] = []
-        parameters = self.parameters()
-        stepper.record.trained = parameters.copy
-        if any(hasattr(parameter, "device_mesh") for parameter in parameters):
-            Wrappers()  # FSDP2's modules must be watched from their first forward on
+        stepper.record.trained = self.parameters().copy
+        Wrappers()  # already now, for FSDP2's modules must be watched from their first forward on
 
     @property
     def closes_window(self) -> bool:

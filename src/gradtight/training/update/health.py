@@ -46,7 +46,7 @@ class Health:
             raise GradtightError(f"{self._owner} has a non-finite gradient (NaN or Inf), and has not stepped. {advice}")
         if self.skips >= MOST_SKIPS_IN_A_ROW:
             raise GradtightError(
-                f"{self._owner} has skipped {self.skips} steps in a row for a non-finite gradient (NaN or Inf). {advice}"
+                f"{self._owner} has skipped {self.skips} steps in a row for a non-finite gradient. {advice}"
             )
         warnings.warn(
             f"{self._owner} skipped a step: its gradient is non-finite (NaN or Inf).",

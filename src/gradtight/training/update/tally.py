@@ -29,6 +29,9 @@ class _Part(NamedTuple):
     counts: dict[str, float]
 
 
+_Piece = tuple[Tensor, float, Gradients]  # a loss, its weight, and the sum that its gradient goes into
+
+
 class Tally:
     """Sums the parts' gradients, each times `factor` and its fraction of the batch.
 
@@ -51,16 +54,15 @@ class Tally:
         whole = total(terms.values())
         is_split = fraction != 1 or self.layout.team.size > 1
         counts = {name: float(count) for name, count in loss.counts.items()} if is_split else {}
-        rest = [term for name, term in terms.items() if name not in counts] if counts else [whole]
-        for index, (name, count) in enumerate(counts.items(), 1):
-            unit = self._units.setdefault(name, count) if count else 1
-            more_follow = bool(rest) or index < len(counts)
-            grads = self._differentiate(terms[name], count / unit, retain_graph or more_follow)
-            if count:  # a mean over nothing is NaN; its backward ran only to keep in step with FSDP2's other ranks
-                add_into(self._counted.setdefault(name, {}), grads)
-        if rest:
-            add_into(self._sum, self._differentiate(total(rest), fraction, retain_graph))
-        metrics = {name: torch.as_tensor(value).detach() for name, value in loss.metrics.items()}
+        pieces = self._pieces(terms, counts, fraction) if counts else [(whole, fraction, self._sum)]
+        losses = [value if (by := weight * self._factor) == 1 else value * by for value, weight, _ in pieces]
+        graphs = [Graph([each]) for each in losses]
+        with self.layout.unreduced(graphs) if self.layout.has_wrappers else nullcontext():
+            for index, (*_, sums) in enumerate(pieces):
+                add_into(
+                    sums, self._differentiate(losses[index], graphs[index], retain_graph or index + 1 < len(pieces))
+                )
+        metrics = {name: _detached(value) for name, value in loss.metrics.items()}
         figures = Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
         self._parts.append(_Part(figures, fraction, counts))
 
@@ -98,21 +100,22 @@ class Tally:
         names = {name for part in self._parts for name in part.counts}
         return {name: sum(part.counts.get(name, 0) for part in self._parts) for name in names}
 
-    def _differentiate(self, loss: Tensor, weight: float, retain_graph: bool) -> Gradients:
-        if (weight := weight * self._factor) != 1:
-            loss = loss * weight
-        layout, graph = self.layout, Graph([loss])
-        own = layout.leaves()
-        with layout.unreduced(graph) if layout.has_wrappers else nullcontext():
-            found = gradients(
-                graph,
-                own,
-                partial(self._host.backward, loss),
-                retain_graph=retain_graph,
-                owner=self._host.owner,
-            )
+    def _pieces(self, terms: dict[str, Tensor], counts: dict[str, float], fraction: float) -> list[_Piece]:
+        pieces = []
+        for name, count in counts.items():
+            if count:
+                unit = self._units.setdefault(name, count)
+                pieces.append((terms[name], count / unit, self._counted.setdefault(name, {})))
+            else:  # a mean over nothing is NaN. Its backward runs only to keep in step with FSDP2's other ranks.
+                pieces.append((terms[name], 1, {}))
+        rest = [term for name, term in terms.items() if name not in counts]
+        return [*pieces, (total(rest), fraction, self._sum)] if rest else pieces
+
+    def _differentiate(self, loss: Tensor, graph: Graph, retain_graph: bool) -> Gradients:
+        host, own = self._host, self.layout.leaves()
+        found = gradients(graph, own, partial(host.backward, loss), retain_graph=retain_graph, owner=host.owner)
         self._reached |= bool(found)
-        return layout.widen({own[leaf]: grad for leaf, grad in found.items()}) if layout.is_sharded else found
+        return self.layout.widen({own[leaf]: grad for leaf, grad in found.items()}) if self.layout.is_sharded else found
 
     def _refuse_unless(self, reached: bool) -> None:
         if not reached:
@@ -121,6 +124,10 @@ class Tally:
                 "the way to them is cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed "
                 "from them, or None to skip."
             )
+
+
+def _detached(value: Tensor | float) -> Tensor:
+    return value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
 
 
 def _means(parts: Sequence[tuple[Mapping[str, Tensor], float, Mapping[str, float]]]) -> dict[str, Tensor]:

@@ -1,0 +1,170 @@
+"""Where plain torch goes wrong without a word: the right result, or a refusal that names the cause."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import gradtight as gt
+from tests.training.oracle import (
+    assert_same,
+    engine_loop,
+    engine_of,
+    plain_loop,
+    plain_step,
+    summed,
+    updater_loop,
+    updaters,
+)
+from tests.training.zoo import WIDTH, ZOO, Gan, Heads, linear, mlp
+
+STALE = "Updater 'g': the graph of this loss is stale, because Updater 'd' stepped"
+
+
+def tuned_loop(gan):
+    for batch in gan.batches:
+        fake = gan.generate(batch)
+        summed(gan.d_loss(batch, fake.detach())).backward()
+        gan.D.requires_grad_(False)
+        summed(gan.g_loss(batch, fake)).backward()
+        gan.D.requires_grad_(True)
+
+
+@pytest.mark.parametrize("loop", [updater_loop, engine_loop])
+def test_no_more_flops_than_detaching_and_freezing_by_hand(loop):
+    def flops(run):
+        with FlopCounterMode(display=False) as counter:
+            counter.mod_tracker.__exit__()  # its hooks would ask for gradients of their own
+            run(Gan())
+            counter.mod_tracker.__enter__()
+        return counter.get_total_flops()
+
+    assert flops(loop) == flops(tuned_loop)
+
+
+def test_in_an_engine_a_custom_function_computes_no_unused_gradient():
+    asked = []
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x, weight):
+            context.save_for_backward(x, weight)
+            return x @ weight
+
+        @staticmethod
+        def backward(context, grad):
+            asked.append(context.needs_input_grad[1])
+            x, weight = context.saved_tensors
+            return grad @ weight.T, x.T @ grad
+
+    gan = Gan()
+    gan.d_loss = gan.g_loss = lambda _, fake: Product.apply(fake, gan.D[0].weight).mean()
+    engine_of(gan, *updaters(gan)).step(gan.batches[0])
+    assert asked == [True, False]
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "fused Adam"])
+@pytest.mark.parametrize("kind", [kind for kind in ZOO if kind != "sparse"])
+def test_a_graph_made_stale_by_a_step_is_refused(kind, optimizer):
+    gan = Gan(kind, optimizer)
+    d, g = updaters(gan)
+    fake = gan.generate(batch := gan.batches[0])
+    g_loss = gan.g_loss(batch, fake)
+    d.minimize(gan.d_loss(batch, fake))
+    with pytest.raises(gt.GradtightError, match=STALE):
+        g.minimize(g_loss)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_that_would_recompute_with_new_weights_is_refused(reentrant):
+    first, second, x = linear(), linear(), torch.randn(3, WIDTH, requires_grad=True)
+    d, g = (gt.Updater(torch.optim.SGD(net.parameters()), name=name) for net, name in ((first, "d"), (second, "g")))
+    loss = checkpoint(nn.Sequential(first, nn.Tanh(), second), x, use_reentrant=reentrant).sum()
+    d.minimize(first(x).sum())
+    with pytest.raises(gt.GradtightError, match=STALE):
+        g.minimize(loss)
+
+
+def test_weights_that_were_frozen_in_the_forward_can_be_stale_too():
+    gan = Gan(optimizer="fused Adam")
+    d, g = updaters(gan)
+    fake = gan.generate(batch := gan.batches[0])
+    gan.D.requires_grad_(False)
+    g_loss = gan.g_loss(batch, fake)
+    gan.D.requires_grad_(True)
+    d.minimize(gan.d_loss(batch, fake))
+    with pytest.raises(gt.GradtightError, match=STALE):
+        g.minimize(g_loss)
+
+
+@pytest.mark.parametrize("size", [1, WIDTH, 8])
+@pytest.mark.parametrize("kind", [kind for kind in ZOO if "reentrant" not in kind])
+def test_stepped_weights_that_the_gradient_does_not_pass_are_no_obstacle(kind, size):
+    def generator_first(gan, step_g, step_d):
+        gan.G.train(size > 1), gan.D.train(size > 1)
+        for batch in gan.batches:
+            fake = gan.generate(batch)
+            d_loss, g_loss = gan.d_loss(batch, fake), gan.g_loss(batch, fake)
+            step_g(g_loss)
+            step_d(d_loss)
+        return gan.state()
+
+    plain = Gan(kind, size=size)
+    expected = generator_first(plain, lambda x: plain_step(plain.opt_g, x), lambda x: plain_step(plain.opt_d, x))
+    d, g = updaters(gan := Gan(kind, size=size))
+    assert_same(generator_first(gan, g.minimize, d.minimize), expected)
+
+
+def test_a_freed_graph_is_explained():
+    gan = Gan()
+    d, g = updaters(gan, accumulate=2)
+    score = gan.D(gan.generate(gan.batches[0])).square().mean()
+    d.minimize(score)
+    with pytest.raises(gt.GradtightError, match=r"'g'.*retain_graph=True"):
+        g.minimize(-score)
+
+
+def test_a_reentrant_checkpoint_behind_an_unknown_callable_is_trained():
+    class Block:
+        def __init__(self):
+            self.body = mlp()
+
+        def __call__(self, x):
+            return self.body(x)
+
+    def run(step, reentrant):
+        torch.manual_seed(0)
+        block = Block()
+        output = checkpoint(block, torch.randn(3, WIDTH, requires_grad=True), use_reentrant=reentrant)
+        step(torch.optim.SGD(block.body.parameters(), lr=1), output.sum())
+        return block.body.state_dict()
+
+    assert_same(run(lambda optimizer, loss: gt.Updater(optimizer).minimize(loss), True), run(plain_step, False))
+
+
+@pytest.mark.parametrize("loop", [updater_loop, engine_loop])
+def test_parameters_behind_a_compiled_modules_unused_output_keep_none(loop):
+    def compile_heads(network):
+        assert isinstance(network.heads, Heads)
+        network.heads.compile(backend="aot_eager")
+        return network
+
+    assert_same(loop(Gan("unused outputs", "AdamW", wrap=compile_heads)), plain_loop(Gan("unused outputs", "AdamW")))
+
+
+def test_a_penalty_through_a_compiled_module_is_refused():
+    d, _ = updaters(gan := Gan("compiled"))
+    real = gan.batches[0]["real"].requires_grad_()
+    with pytest.raises(gt.GradtightError, match=r"torch\.compile"):
+        (slope,) = d.grad(gan.D(real).sum(), real, create_graph=True)
+        d.minimize(slope.square().sum())
+
+
+def test_simultaneous_play_through_a_compiled_module_is_exact_or_explained():
+    gan = Gan("compiled")
+    updater_loop(gan)  # compiles a backward that gives its buffers away
+    d, g = updaters(gan)
+    score = gan.D(gan.generate(gan.batches[0])).mean()
+    with pytest.raises(gt.GradtightError, match="donated_buffer = False"):
+        gt.minimize({d: score, g: -score})
