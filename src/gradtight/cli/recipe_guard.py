@@ -33,8 +33,6 @@ def plain_messages() -> Iterator[None]:
             'run `pip install ".[recipes]"` in a clone of gradtight.'
         ) from None
     except OSError as error:
-        raise GradtightError(
-            f"{error.filename}: {error.strerror}." if error.filename else str(error)
-        ) from None
+        raise GradtightError(f"{error.filename}: {error.strerror}." if error.filename else str(error)) from None
     finally:
         warnings.formatwarning = usual

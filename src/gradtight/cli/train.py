@@ -32,9 +32,7 @@ def add_to(commands: Any) -> None:
         metavar="W",
         help="weight of an R1 penalty on the discriminators (default: none)",
     )
-    add(
-        "--val-list", type=Path, metavar="FILE", help="recordings to validate on, one a line (default: a few)"
-    )
+    add("--val-list", type=Path, metavar="FILE", help="recordings to validate on, one a line (default: a few)")
 
     add = _recipe(recipes, "dcgan", "an image generator", "images, or of IDX files", _run_dcgan)
     add(
@@ -57,6 +55,7 @@ def _recipe(
     add("--out", type=Path, required=True, metavar="RUN", help="the folder for the results")
     add("--steps", type=_COUNT, metavar="N", help="batches in the whole run")
     add("--batch-size", type=_COUNT, metavar="N", help="the total over all processes")
+    add("--learning-rate", type=_number(float, 0), metavar="RATE", help="of both networks")
     add("--seed", type=_number(int, 0, 2**63 - 1), default=0, metavar="N", help="(default: 0)")
     add("--precision", choices=("32", "bf16", "fp16"), default="32", help="(default: 32)")
     add("--microbatches", type=_COUNT, default=1, metavar="K", help="split each batch, to save memory")

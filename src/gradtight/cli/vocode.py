@@ -10,9 +10,7 @@ from gradtight.cli.recipe_guard import plain_messages
 def add_to(commands: Any) -> None:
     summary = "resynthesise a recording from its mel spectrogram, with a trained HiFi-GAN"
     parser = commands.add_parser("vocode", help=summary, description=summary)
-    parser.add_argument(
-        "trained", type=Path, metavar="RUN", help="a run's folder, or its generator.safetensors"
-    )
+    parser.add_argument("trained", type=Path, metavar="RUN", help="a run's folder, or its generator.safetensors")
     parser.add_argument("source", type=Path, metavar="IN", help="a recording, at any rate")
     parser.add_argument("target", type=Path, metavar="OUT", help="the WAV or FLAC file to write")
     parser.add_argument("--cpu", action="store_true", help="use the CPU even if there is an accelerator")

@@ -41,8 +41,7 @@ class Loader:
     def __init__(self, source: Source, batch_size: int, seed: int) -> None:
         if batch_size % replicas.count():
             raise GradtightError(
-                f"--batch-size {batch_size} is the total, and must be a multiple of the "
-                f"{replicas.count()} processes."
+                f"--batch-size {batch_size} is the total, and must be a multiple of the {replicas.count()} processes."
             )
         self.source, self.batch_size, self.seed = source, batch_size, seed
         self.share = batch_size // replicas.count()

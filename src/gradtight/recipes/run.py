@@ -70,6 +70,7 @@ class Run(gt.Callback):
         if replicas.rank() == 0:
             engine.callbacks.append(self)
         common = {"batch_size": loader.batch_size, "seed": settings.seed, "precision": settings.precision}
+        common["learning_rate"] = engine.updaters["g"].optimizer.defaults["lr"]
         return engine.fit(
             loader,
             steps=settings.steps or steps,

@@ -13,6 +13,7 @@ class Settings:
     out: Path
     steps: int | None = None
     batch_size: int | None = None
+    learning_rate: float | None = None
     seed: int = 0
     precision: Literal["32", "bf16", "fp16"] = "32"
     microbatches: int = 1

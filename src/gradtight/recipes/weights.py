@@ -52,8 +52,6 @@ def load(network: nn.Module, path: Path, model: dict[str, Any]) -> None:
     try:
         network.load_state_dict(safetensors.torch.load_file(path))
     except RuntimeError:
-        changes = [
-            f"{key} {saved.get(key)}, not {new}" for key, new in model.items() if saved.get(key) != new
-        ]
+        changes = [f"{key} {saved.get(key)}, not {new}" for key, new in model.items() if saved.get(key) != new]
         difference = "; ".join(changes) or "other tensors"
         raise GradtightError(f"{path} does not fit this model: it has {difference}.") from None

@@ -9,11 +9,14 @@ from torch.nn.functional import softplus
 import gradtight as gt
 from gradtight.recipes.loader import Batch
 
+LEARNING_RATE = 2e-4
+
 
 def build_engine(
     generator: nn.Module,
     discriminator: nn.Module,
     *,
+    learning_rate: float = LEARNING_RATE,
     precision: Literal["32", "bf16", "fp16"] = "32",
     microbatches: int = 1,
 ) -> gt.Engine:
@@ -30,7 +33,7 @@ def build_engine(
     def g_loss(batch: Batch, fake: Tensor) -> Tensor:
         return softplus(-logits(fake)).mean()
 
-    d, g = _updater("d", discriminator), _updater("g", generator)
+    d, g = _updater("d", discriminator, learning_rate), _updater("g", generator, learning_rate)
     return gt.Engine(
         [gt.Phase("d", d, d_loss), gt.Phase("g", g, g_loss)],
         forward=lambda batch: generator(batch["noise"]),
@@ -40,5 +43,5 @@ def build_engine(
     )
 
 
-def _updater(name: str, network: nn.Module) -> gt.Updater:
-    return gt.Updater(torch.optim.Adam(network.parameters(), 2e-4, betas=(0.5, 0.999), fused=True), name=name)
+def _updater(name: str, network: nn.Module, rate: float) -> gt.Updater:
+    return gt.Updater(torch.optim.Adam(network.parameters(), rate, betas=(0.5, 0.999), fused=True), name=name)

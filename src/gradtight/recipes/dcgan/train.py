@@ -2,7 +2,7 @@
 
 from gradtight.recipes import run, weights
 from gradtight.recipes.dcgan.data import Pictures
-from gradtight.recipes.dcgan.engine import build_engine
+from gradtight.recipes.dcgan.engine import LEARNING_RATE, build_engine
 from gradtight.recipes.dcgan.models import Discriminator, Generator
 from gradtight.recipes.dcgan.validation import validate
 from gradtight.recipes.loader import Loader
@@ -26,6 +26,7 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
         engine = build_engine(
             replicate(generator),
             replicate(discriminator),
+            learning_rate=LEARNING_RATE if settings.learning_rate is None else settings.learning_rate,
             precision=settings.precision,
             microbatches=settings.microbatches,
         )

@@ -1,5 +1,6 @@
 """The same noise through the generator, now and then: a sheet of samples, and how much they differ."""
 
+import math
 from pathlib import Path
 
 import torch
@@ -25,8 +26,8 @@ def validate(generator: nn.Module, sheet: Path) -> dict[str, float]:
 
 
 def _arrange(images: Tensor) -> Image.Image:
-    _, channels, size, _ = images.shape
-    side = _ROWS * size
-    grid = images.unflatten(0, (_ROWS, _ROWS)).permute(0, 3, 1, 4, 2).reshape(side, side, channels)
+    framed = nn.functional.pad(images, (1, 1, 1, 1), value=-0.5)
+    side = _ROWS * framed.shape[-1]
+    grid = framed.unflatten(0, (_ROWS, _ROWS)).permute(0, 3, 1, 4, 2).reshape(side, side, -1)
     sheet = Image.fromarray(((grid + 1) * 127.5).round().byte().squeeze(2).numpy())
-    return sheet.resize((max(side, _SMALLEST_SHEET),) * 2, Image.Resampling.NEAREST)
+    return sheet.resize((side * math.ceil(_SMALLEST_SHEET / side),) * 2, Image.Resampling.NEAREST)

@@ -64,4 +64,5 @@ class _InverseSTFT(nn.Module):
 
 def _convolution(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Module:
     padding = dilation * (kernel // 2)
-    return weight_norm(nn.Conv1d(inputs, outputs, kernel, dilation=dilation, padding=padding))
+    layer: nn.Module = weight_norm(nn.Conv1d(inputs, outputs, kernel, dilation=dilation, padding=padding))
+    return layer

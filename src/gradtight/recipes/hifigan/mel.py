@@ -30,7 +30,7 @@ class LogMel(nn.Module):
         nyquist = preset.sample_rate / 2
         top_hz = nyquist if full_band else min(nyquist, INPUT_TOP_HZ)
         self.register_buffer("window", torch.hann_window(self.size), persistent=False)
-        self.register_buffer("filters", _filters(preset, top_hz), persistent=False)
+        self.register_buffer("filters", _filters(preset, top_hz).to(self.window), persistent=False)
 
     def forward(self, audio: Tensor) -> Tensor:
         with torch.autocast(audio.device.type, enabled=False):
@@ -38,17 +38,15 @@ class LogMel(nn.Module):
             padded = nn.functional.pad(audio.to(self.window.dtype), (margin, margin), "reflect").squeeze(1)
             bins = padded.stft(self.size, self.hop, window=self.window, center=False, return_complex=True)
             magnitude = (bins.real.square() + bins.imag.square() + 1e-9).sqrt()
-            return (self.filters @ magnitude).clamp(min=1e-5).log()
+            return torch.log((self.filters @ magnitude).clamp(min=1e-5))
 
 
 def _filters(preset: Preset, top_hz: float) -> Tensor:
     """Triangles of equal area, evenly spaced in mels: librosa's default, without its heavy dependencies."""
     top_mel = _KNEE_MEL + math.log(top_hz / _KNEE_HZ) * _MELS_PER_LOG
     mels = torch.linspace(0, top_mel, preset.bands + 2, dtype=torch.float64).unsqueeze(1)
-    edges = _KNEE_HZ * torch.where(
-        mels < _KNEE_MEL, mels / _KNEE_MEL, ((mels - _KNEE_MEL) / _MELS_PER_LOG).exp()
-    )
+    edges = _KNEE_HZ * torch.where(mels < _KNEE_MEL, mels / _KNEE_MEL, ((mels - _KNEE_MEL) / _MELS_PER_LOG).exp())
     low, peak, high = edges[:-2], edges[1:-1], edges[2:]
     hz = torch.fft.rfftfreq(preset.fft_size, 1 / preset.sample_rate, dtype=torch.float64)
     triangles = torch.minimum((hz - low) / (peak - low), (high - hz) / (high - peak)).clamp(min=0)
-    return (triangles * 2 / (high - low)).float()
+    return triangles * 2 / (high - low)

@@ -41,9 +41,7 @@ class Preset:
 PRESETS = {
     "v1": Preset(),
     "v2": Preset(channels=128),
-    "v3": Preset(
-        channels=256, rates=(8, 8, 4), kernels=(3, 5, 7), dilations=((1, 2), (2, 6), (3, 12)), paired=False
-    ),
+    "v3": Preset(channels=256, rates=(8, 8, 4), kernels=(3, 5, 7), dilations=((1, 2), (2, 6), (3, 12)), paired=False),
     "istft": Preset(rates=(8, 8), istft=True),
     "tiny": Preset(
         channels=96,

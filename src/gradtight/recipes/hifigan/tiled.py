@@ -50,7 +50,7 @@ class TiledConv1d(nn.Conv1d):
         tiles = padded.unfold(2, span * stride, step * stride).unflatten(3, (span, stride))
         tiles = transforms.tile @ tiles.permute(1, 4, 0, 2, 3).reshape(-1, span).T
         products = kernels @ tiles.view(len(kernels), -1, batch * count)
-        output = (products.view(points, -1).T @ transforms.output.T).view(self.out_channels, batch, -1)
+        output: Tensor = (products.view(points, -1).T @ transforms.output.T).view(self.out_channels, batch, -1)
         assert self.bias is not None
         return output[..., :length].transpose(0, 1) + self.bias.unsqueeze(1)
 

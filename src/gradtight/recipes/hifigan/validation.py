@@ -17,9 +17,7 @@ from gradtight.recipes.hifigan.vocoder import Vocoder
 from gradtight.recipes.settings import Settings
 
 
-def validate(
-    vocoder: Vocoder, recordings: list[Recording], settings: Settings, step: int
-) -> dict[str, float]:
+def validate(vocoder: Vocoder, recordings: list[Recording], settings: Settings, step: int) -> dict[str, float]:
     """The mean over recordings of the loss's log-mel distance. The ranks share the work."""
     mel = LogMel(vocoder.preset, full_band=True).to(vocoder.device)
     sum_and_count = torch.zeros(1, 2, device=vocoder.device)
@@ -47,9 +45,7 @@ def _draw(path: Path, real: Tensor, fake: Tensor, step: int, seconds: float) -> 
     panels = figure.subplots(2, sharex=True)
     low, high, extent = float(real.min()), float(real.max()), (0, seconds, 0, len(real))
     for axes, mel, title in zip(panels, (real, fake), ("real", f"generated at step {step}"), strict=True):
-        axes.imshow(
-            mel.cpu().numpy(), "magma", origin="lower", aspect="auto", vmin=low, vmax=high, extent=extent
-        )
+        axes.imshow(mel.cpu().numpy(), "magma", origin="lower", aspect="auto", vmin=low, vmax=high, extent=extent)
         axes.set(title=title, ylabel="mel band")
     panels[1].set(xlabel="seconds")
     with replacing(path) as partial:

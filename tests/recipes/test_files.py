@@ -1,0 +1,35 @@
+import pytest
+
+import gradtight as gt
+from gradtight.recipes import files
+
+
+def test_find_follows_links_once_and_leaves_out_hidden_files_and_the_runs_samples(tmp_path):
+    data = tmp_path / "data"
+    for name in (
+        "b.wav",
+        "a/é 1.WAV",
+        ".DS_Store",
+        "a/._b.wav",
+        ".git/c.wav",
+        "run/samples/d.wav",
+        "../far/e.wav",
+    ):
+        (data / name).parent.mkdir(parents=True, exist_ok=True)
+        (data / name).touch()
+    (data / "linked").symlink_to(tmp_path / "far")
+    (data / "a/loop").symlink_to(data)
+
+    found = files.find(data, without=data / "run/samples")
+
+    assert [path.relative_to(data).as_posix() for path in found] == ["b.wav", "a/é 1.WAV", "linked/e.wav"]
+
+
+def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
+    path = tmp_path / "result"
+    path.write_text("old")
+    with pytest.raises(gt.GradtightError), files.replacing(path) as partial:
+        partial.write_text("half")
+        raise gt.GradtightError
+    assert path.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [path]
