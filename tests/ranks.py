@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks on loopback, forked from one server that has imported torch."""
 
+import gc
 import multiprocessing
 import os
 import sys
@@ -41,8 +42,7 @@ def outcomes_on_ranks(count, function, *args, timeout=300):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         processes = [
-            _FORKSERVER.Process(target=_be_rank, args=(rank, count, folder, function, args))
-            for rank in range(count)
+            _FORKSERVER.Process(target=_be_rank, args=(rank, count, folder, function, args)) for rank in range(count)
         ]
         try:
             for process in processes:
@@ -70,6 +70,7 @@ def _outcome(process, path):
 def _be_rank(rank, count, folder, function, args):
     multiprocessing.set_start_method("fork", force=True)  # for a DataLoader's workers
     torch.set_num_threads(1)
+    gc.freeze()  # or each search for wrappers would go through all that was imported
     try:
         if count > 1:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"

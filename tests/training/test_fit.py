@@ -67,9 +67,7 @@ def test_every_callback_fires_in_order(tmp_path):
     names = [name for name in vars(gt.Callback) if not name.startswith("_")]
     hooks = [hook(name, lambda engine, *rest, name=name: calls.append((name, rest))) for name in names]
     engine = line(callbacks=hooks)
-    engine.fit(
-        batches(2), steps=4, out=tmp_path, validate=lambda: {"x": 1}, validate_every=2, checkpoint_every=2
-    )
+    engine.fit(batches(2), steps=4, out=tmp_path, validate=lambda: {"x": 1}, validate_every=2, checkpoint_every=2)
 
     step = ["batch_start", "after_backward", "before_step", "after_step", "before_clear", "batch_end"]
     epoch = [*step, *step, "after_validation", "epoch_end", "after_checkpoint"]
@@ -104,9 +102,7 @@ def test_a_scheduler_by_epoch(sized):
 
 
 def on_plateau():
-    return line(
-        schedule=lambda opt: ReduceLROnPlateau(opt, factor=0.5, patience=0), scheduler_interval="plateau"
-    )
+    return line(schedule=lambda opt: ReduceLROnPlateau(opt, factor=0.5, patience=0), scheduler_interval="plateau")
 
 
 def test_a_plateau_scheduler_sees_only_the_regular_validations(tmp_path):

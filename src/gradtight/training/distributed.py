@@ -55,6 +55,14 @@ def on_first(work: Callable[[], T]) -> T:
     return first
 
 
+def copy_from_first(tensor: torch.Tensor) -> None:
+    """Give every rank rank 0's values, in place."""
+    if world_size() > 1:
+        values = tensor.contiguous()
+        dist.broadcast(values, src=0, group=_host_group() if tensor.device.type == "cpu" else None)
+        tensor.copy_(values)
+
+
 class Poll:
     """The largest of the ranks' numbers, a call late: no rank waits for an answer within a step."""
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from gradtight.errors import GradtightError
 from gradtight.training.callbacks import Callback
+from gradtight.training.checkpoints.tensors import sharded_like
 from gradtight.training.wrappers import plain_names, reshard
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class EMA(Callback):
         if differing := sorted({name for name, _ in shapes[0].items() ^ shapes[1].items()}):
             raise GradtightError(f"This EMA state is of another module: {', '.join(differing)} differ.")
         for name, average in self._averages.items():
-            average.copy_(state[name])
+            average.copy_(sharded_like(state[name], average))
 
     def fit_start(self, engine: "Engine") -> None:
         self.batch_start(engine, None)

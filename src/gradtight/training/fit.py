@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 
 from gradtight.errors import GradtightError
+from gradtight.training.data.batches import Batches
 from gradtight.training.distributed import explaining_lost_ranks
 from gradtight.training.generators import GENERATOR_TYPES, global_generators
 from gradtight.training.inventory import Inventory
-from gradtight.training.loop.batches import Batches
 from gradtight.training.loop.options import Options
 from gradtight.training.loop.run import Run
 
@@ -92,9 +92,7 @@ def fit(
 
 
 def _batches(engine: "Engine", loader: Iterable[Any], device: torch.device) -> Batches:
-    if isinstance(loader, Mapping | str) or not (
-        isinstance(loader, Iterable) or hasattr(loader, "__getitem__")
-    ):
+    if isinstance(loader, Mapping | str) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise GradtightError(f"fit needs a DataLoader or a list of batches, not a {type(loader).__name__}.")
     step, batches = _ENDED.pop(engine, (None, None))
     if batches is not None and batches.loader is loader and step == engine.step_count:

@@ -28,9 +28,7 @@ def plain_names(module: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
 
     def plain(parts: list[str]) -> str:
         return ".".join(
-            part
-            for i, part in enumerate(parts)
-            if part not in _INNER and (*parts[:i], part) not in replicated
+            part for i, part in enumerate(parts) if part not in _INNER and (*parts[:i], part) not in replicated
         )
 
     return {plain(name.split(".")): value for name, value in named.items()}

@@ -36,9 +36,7 @@ def assert_resumes(make, out, loader=None):
     assert_same(weights(engine), weights(calm))
 
 
-@pytest.mark.parametrize(
-    ("wrap", "precision"), [(None, "32"), (None, "bf16"), (None, "fp16"), ("compile", "32")]
-)
+@pytest.mark.parametrize(("wrap", "precision"), [(None, "32"), (None, "bf16"), (None, "fp16"), ("compile", "32")])
 def test_a_run_continued_equals_one_run(tmp_path, wrap, precision):
     calm = gan(wrap, precision=precision)
     fit(calm, tmp_path / "calm")
@@ -110,9 +108,7 @@ class Warmup(schedules.LRScheduler):
         lambda opt: schedules.MultiStepLR(opt, [3, 8, 8]),
         lambda opt: schedules.OneCycleLR(opt, 0.1, total_steps=13),
         lambda opt: schedules.CyclicLR(opt, 0.01, 0.1, 2, mode="triangular2"),
-        lambda opt: schedules.SequentialLR(
-            opt, [schedules.LinearLR(opt), schedules.CosineAnnealingLR(opt, 9)], [6]
-        ),
+        lambda opt: schedules.SequentialLR(opt, [schedules.LinearLR(opt), schedules.CosineAnnealingLR(opt, 9)], [6]),
         Warmup,
     ],
 )
@@ -248,9 +244,7 @@ def test_fit_start_may_draw_random_numbers(tmp_path):
     assert_same(everything(engine), expected)
 
 
-@pytest.mark.parametrize(
-    "thing", [object(), [np.array([None])], {torch.ones(1): 1}, torch.eye(2).to_sparse_csr]
-)
+@pytest.mark.parametrize("thing", [object(), [np.array([None])], {torch.ones(1): 1}, torch.eye(2).to_sparse_csr])
 def test_what_cannot_be_saved_is_refused_before_the_first_step(tmp_path, thing):
     engine = line(state={"thing": thing() if callable(thing) else thing})
     with pytest.raises(gt.GradtightError, match="Cannot checkpoint state/thing"):

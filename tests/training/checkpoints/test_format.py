@@ -59,9 +59,7 @@ def test_other_programs_can_read_and_check_it(tmp_path):
 def unpickled_by_a_resume(out):
     train(out, 5)
     found = []
-    sys.addaudithook(
-        lambda event, arguments: found.append(arguments) if event == "pickle.find_class" else None
-    )
+    sys.addaudithook(lambda event, arguments: found.append(arguments) if event == "pickle.find_class" else None)
     train(out, 6)
     return list(found)
 

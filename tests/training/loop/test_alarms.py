@@ -51,9 +51,7 @@ def test_a_signal_to_one_rank_saves_and_ends_all(tmp_path, ranks, wrap, number, 
 
 def signalled_with_its_workers(out, number):
     def signal_from_outside():
-        sender = multiprocessing.Process(
-            target=send, args=([p.pid for p in multiprocessing.active_children()],)
-        )
+        sender = multiprocessing.Process(target=send, args=([p.pid for p in multiprocessing.active_children()],))
         sender.start()
         sender.join()
 
@@ -65,9 +63,7 @@ def signalled_with_its_workers(out, number):
     fit(gan(callbacks=[at_step(2, signal_from_outside)]), out, loader=runs.noisy_loader(num_workers=2))
 
 
-@pytest.mark.parametrize(
-    ("number", "ending"), [(signal.SIGTERM, "143"), (signal.SIGINT, "KeyboardInterrupt")]
-)
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGTERM, "143"), (signal.SIGINT, "KeyboardInterrupt")])
 def test_a_signal_to_the_workers_too(tmp_path, number, ending):
     (outcome,) = outcomes_on_ranks(1, signalled_with_its_workers, tmp_path, number)
     assert outcome.error.strip().endswith(ending)
@@ -109,9 +105,7 @@ def with_own_handler(out):
     seen = []
     signal.signal(signal.SIGTERM, handler)
     with pytest.raises(SystemExit):
-        line(callbacks=[at_step(3, lambda: signal.raise_signal(signal.SIGTERM))]).fit(
-            batches(), steps=5, out=out
-        )
+        line(callbacks=[at_step(3, lambda: signal.raise_signal(signal.SIGTERM))]).fit(batches(), steps=5, out=out)
     return seen, signal.getsignal(signal.SIGTERM) is handler
 
 

@@ -60,9 +60,7 @@ def test_a_killed_run_ends_where_an_undisturbed_one_does(tmp_path, ranks, wrap, 
         out = tmp_path / str(trial)
         for step in sorted(chance.sample(range(STEPS - 6), 5)):
             victim = chance.randrange(ranks)
-            moment = chance.choice(
-                [("step", chance.randrange(2000)), ("save", chance.randrange(8 if victim else 32))]
-            )
+            moment = chance.choice([("step", chance.randrange(2000)), ("save", chance.randrange(8 if victim else 32))])
             outcomes = outcomes_on_ranks(ranks, life, wrap, out, (victim, step, *moment))
             assert outcomes.pop(victim).exit_code == -signal.SIGKILL
             assert all("lost contact with another rank" in outcome.error for outcome in outcomes)

@@ -15,9 +15,7 @@ from tests.training.runs import assert_same, batches, everything, fit, gan, hook
 
 def averaged(out):
     losses = []
-    engine = gan(
-        "ddp", callbacks=[hook("batch_end", lambda e, b, updates: losses.append(updates["g"].loss.item()))]
-    )
+    engine = gan("ddp", callbacks=[hook("batch_end", lambda e, b, updates: losses.append(updates["g"].loss.item()))])
     return fit(engine, out, 2, validate=lambda: {"rank": rank()} | ({"last": 7} if rank() else {})), losses
 
 
@@ -34,9 +32,7 @@ def test_metrics_are_averaged_over_ranks_and_written_once(tmp_path):
 
 def buffers_agree(wrap, out):
     def note(when):
-        return hook(
-            when, lambda *_: agreed.setdefault(when, []).append(runs.same_on_all_ranks(norm.running_mean))
-        )
+        return hook(when, lambda *_: agreed.setdefault(when, []).append(runs.same_on_all_ranks(norm.running_mean)))
 
     agreed = {}
     engine = gan(wrap, callbacks=map(note, ["batch_end", "after_validation", "after_checkpoint", "fit_end"]))
@@ -66,9 +62,7 @@ def in_parts(wrap, out, precision):
     assert_same(everything(engine), expected)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "wrap", "precision"), [(3, "ddp", "32"), (3, "fsdp", "32"), (2, "ddp", "fp16")]
-)
+@pytest.mark.parametrize(("ranks", "wrap", "precision"), [(3, "ddp", "32"), (3, "fsdp", "32"), (2, "ddp", "fp16")])
 def test_neither_validating_nor_stopping_changes_a_run(tmp_path, ranks, wrap, precision):
     on_ranks(ranks, in_parts, wrap, tmp_path, precision)
 
@@ -121,6 +115,4 @@ def unsavable_on_one_rank(out):
 
 def test_a_refusal_reaches_all_ranks(tmp_path):
     assert all("lengths are [2, 3]" in outcome.error for outcome in outcomes_on_ranks(2, uneven_epochs))
-    assert all(
-        "state/thing" in outcome.error for outcome in outcomes_on_ranks(2, unsavable_on_one_rank, tmp_path)
-    )
+    assert all("state/thing" in outcome.error for outcome in outcomes_on_ranks(2, unsavable_on_one_rank, tmp_path))

@@ -30,9 +30,7 @@ class Folder:
         with ExitStack() as stack:
             on_first(lambda: self._lock(stack))
             if not all(together(self.path.is_dir)):
-                raise GradtightError(
-                    f"Not every rank can see {self.path}. Put `out` on a shared file system."
-                )
+                raise GradtightError(f"Not every rank can see {self.path}. Put `out` on a shared file system.")
             yield
 
     def checkpoints(self) -> list[Path]:
@@ -41,7 +39,7 @@ class Folder:
 
     def newest_whole(self) -> Path | None:
         """None only if there is no checkpoint at all."""
-        reports = []
+        reports: list[str] = []
         for path in self.checkpoints():
             if (damage := files.damage(path)) is None:
                 if reports and rank() == 0:
@@ -102,9 +100,7 @@ class Folder:
     def _tidy(self) -> None:
         while self._damaged:
             path = self._damaged.pop()
-            path.rename(
-                next(new for i in count(1) if not (new := path.with_suffix(f".damaged-{i}")).exists())
-            )
+            path.rename(next(new for i in count(1) if not (new := path.with_suffix(f".damaged-{i}")).exists()))
         shutil.rmtree(self._partial, ignore_errors=True)
         for name in self._names()[self._keep :] if self._keep else []:
             # Renamed first, so that a kill leaves no half of a checkpoint under its name.

@@ -41,8 +41,7 @@ def check_identity(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> No
     for part in ("config", "modules", "updaters", "callbacks"):
         if found := _differences(saved[part], now[part], part):
             raise GradtightError(
-                f"{path} is from a different run: {_listed(found)}. "
-                "Undo the change, or choose another folder."
+                f"{path} is from a different run: {_listed(found)}. Undo the change, or choose another folder."
             )
     if (found := _differences(saved["settings"], now["settings"], "optimizer")) and rank() == 0:
         warnings.warn(
@@ -79,9 +78,7 @@ def _settings(updater: "Updater") -> dict[str, Any]:
 
 def _tensor(tensor: Tensor) -> str:
     if nn.parameter.is_lazy(tensor):
-        raise GradtightError(
-            "A lazy module cannot be checkpointed before it has run. Call it once before fit."
-        )
+        raise GradtightError("A lazy module cannot be checkpointed before it has run. Call it once before fit.")
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 

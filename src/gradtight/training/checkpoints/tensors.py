@@ -23,7 +23,7 @@ def layout_of(tensor: Tensor, path: str) -> dict[str, Any]:
         layout["shards"] = [p.dim if isinstance(p, Shard) else None for p in tensor.placements]
     elif not tensor.is_contiguous():
         # Fused optimizers take for granted that their state is laid out like its parameter.
-        layout["order"] = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim))
+        layout["order"] = sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True)
     return layout
 
 
@@ -50,7 +50,7 @@ def sharded_as_saved(tensor: Tensor, shards: list[int | None], mesh: DeviceMesh)
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
-def sharded_like(tensor: Any, model: Any) -> Any:
+def sharded_like(tensor: Tensor, model: Tensor) -> Tensor:
     """This rank's part of a whole tensor, if `model` is a sharded one of its shape."""
     if isinstance(model, DTensor) and type(tensor) is Tensor and tensor.shape == model.shape:
         return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)

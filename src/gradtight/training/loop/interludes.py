@@ -4,11 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from gradtight.training.distributed import world_size
+from gradtight.training.distributed import copy_from_first
 from gradtight.training.wrappers import buffer_broadcasts, reshard, set_buffer_broadcasts, submodules
 
 
@@ -47,11 +46,8 @@ def shared_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def share_buffers(modules: Sequence[nn.Module]) -> None:
     """Give every rank rank 0's buffers, as DDP does."""
-    if world_size() > 1:
-        for buffer in _buffers(modules):
-            value = buffer.contiguous()
-            dist.broadcast(value, src=0)
-            buffer.copy_(value)
+    for buffer in _buffers(modules):
+        copy_from_first(buffer)
 
 
 def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:

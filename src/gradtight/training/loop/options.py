@@ -35,9 +35,7 @@ class Options:
         if minutes is not None and not (isinstance(minutes, Real) and minutes >= 0):
             raise GradtightError(f"checkpoint_minutes must be None or a number from 0 up, not {minutes!r}.")
         if self.validate is not None and not callable(self.validate):
-            raise GradtightError(
-                "validate must be a function that takes nothing and returns a dict of numbers."
-            )
+            raise GradtightError("validate must be a function that takes nothing and returns a dict of numbers.")
         for name, needed in {
             "validate_every": "validate",
             "checkpoint_every": "out",

@@ -6,12 +6,14 @@ from contextlib import ExitStack, closing, nullcontext
 from typing import Any
 
 from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.data.batches import Batches
+from gradtight.training.data.bookmarks import END
+from gradtight.training.data.shield import shielded_workers
 from gradtight.training.distributed import on_first, rank
 from gradtight.training.generators import preserved
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.alarms import Alarms
 from gradtight.training.loop.averages import Averages, mean_over_ranks
-from gradtight.training.loop.batches import END, Batches
 from gradtight.training.loop.displays import Progress, tensorboard_writer
 from gradtight.training.loop.interludes import evaluating, share_buffers, shared_buffers
 from gradtight.training.loop.log import Row
@@ -59,6 +61,7 @@ class Run:
         if self._storage:
             last_row = stack.enter_context(self._storage.opened(options.steps, resume=options.resume))
             stack.enter_context(self._alarms)
+            stack.enter_context(shielded_workers(self._batches.loader))
         if engine.step_count > options.steps:
             raise GradtightError(f"The Engine is already past steps={options.steps}, the whole run's total.")
         fresh = last_row is None and engine.step_count == 0
@@ -137,9 +140,7 @@ class Run:
             try:
                 path = self._storage.save()
             except OSError as error:
-                message = (
-                    f"Cannot save step {step} in {self._options.out}: {error}. Older checkpoints are intact."
-                )
+                message = f"Cannot save step {step} in {self._options.out}: {error}. Older checkpoints are intact."
                 if last:
                     raise GradtightError(message) from error
                 warnings.warn(f"{message} Training goes on.", GradtightWarning, stacklevel=2)
@@ -165,6 +166,4 @@ def _as_totals(result: Any) -> dict[str, list[float]]:
         values: Mapping[str, Any] = {} if result is None else result
         return {str(name).removeprefix("val/"): [float(value), 1] for name, value in values.items()}
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise GradtightError(
-            f"validate must return a dict of single numbers, not {result!r:.200}."
-        ) from error
+        raise GradtightError(f"validate must return a dict of single numbers, not {result!r:.200}.") from error

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradtight.errors import GradtightError
+from gradtight.training.data.sources import length_of
 from gradtight.training.distributed import from_all
 from gradtight.training.loop.log import Row
-from gradtight.training.loop.sources import length_of
 
 if TYPE_CHECKING:
     from gradtight.training.engine import Engine
@@ -17,8 +17,7 @@ class Schedulers:
     def __init__(self, engine: "Engine", monitor: str | Mapping[str, str] | None) -> None:
         self._engine = engine
         self._monitors = {
-            name: monitor.get(name) if isinstance(monitor, Mapping) else monitor
-            for name in self._of("plateau")
+            name: monitor.get(name) if isinstance(monitor, Mapping) else monitor for name in self._of("plateau")
         }
 
     def check(self, loader: Any, *, validates: bool) -> None:

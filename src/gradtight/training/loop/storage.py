@@ -12,11 +12,11 @@ from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.encoding import Encoder
 from gradtight.training.checkpoints.folder import Folder
 from gradtight.training.checkpoints.identity import check_identity, identity
+from gradtight.training.data.batches import Batches
 from gradtight.training.distributed import on_first, rank, together, world_size
 from gradtight.training.generators import branch, get_states, preserved, set_states
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.averages import Averages
-from gradtight.training.loop.batches import Batches
 from gradtight.training.loop.log import MetricsLog, Row
 from gradtight.training.wrappers import buffer_broadcasts, set_buffer_broadcasts
 
@@ -77,9 +77,7 @@ class Storage:
         step, ranks = manifest["step"], manifest["ranks"]
         together(lambda: check_identity(path, manifest, described))
         if step > steps:
-            raise GradtightError(
-                f"{path} is already past steps={steps}, which is the total of the whole run."
-            )
+            raise GradtightError(f"{path} is already past steps={steps}, which is the total of the whole run.")
         if ranks == world_size():
             together(lambda: self._load(path))
         else:
@@ -106,7 +104,7 @@ class Storage:
             contents.load_networks(self._held, saved[0], windows=saved)
         branch(self._batches.generators, step)
         tree, tensors = saved[0]
-        self._batches.move_to(tree["data"]["epoch"], tree["data"]["taken"])
+        self._batches.load_state_dict({key: tree["data"][key] for key in ("epoch", "taken")})
         if rank() == 0:
             decoder = Decoder(tensors, self._held.device)
             self._averages.load_state_dict(decoder.decode(tree["averages"]))

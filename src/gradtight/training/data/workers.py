@@ -1,9 +1,6 @@
-"""A DataLoader whose workers outlive a signal to the whole job, and can be started again where they were."""
+"""Persistent DataLoader workers that can be started again where they were."""
 
 import copy
-import os
-import signal
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -12,12 +9,12 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from gradtight.training.data.sources import generators_of, parts_of
 from gradtight.training.generators import get_state, get_states, global_generators, set_state, set_states
-from gradtight.training.loop.sources import generators_of, parts_of
 
 
-def has_plain_workers(loader: Any) -> bool:
-    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__ and loader.num_workers > 0
+def has_persistent_workers(loader: Any) -> bool:
+    return getattr(type(loader), "__iter__", None) is DataLoader.__iter__ and loader.persistent_workers
 
 
 class Workers:
@@ -29,15 +26,15 @@ class Workers:
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
-        self.load_state_dict({"seeder": None, "workers": {}})
+        self._copy: DataLoader[Any] | None = None
+        self._seeder: bytes | None = None
+        self._states: dict[int, Any] = {}
 
     def __iter__(self) -> Iterator[Any]:
         if self._copy is None:
             self._copy = self._prepare()
-        for batch in self._copy:
-            if self._loader.persistent_workers:
-                batch, stamp = batch
-                self._states[stamp.worker] = stamp.states
+        for batch, stamp in self._copy:
+            self._states[stamp.worker] = stamp.states
             yield batch
 
     def state_dict(self) -> dict[str, Any]:
@@ -48,20 +45,19 @@ class Workers:
         self.close()
 
     def close(self) -> None:
-        self._copy: DataLoader[Any] | None = None
+        self._copy = None
 
     def _prepare(self) -> DataLoader[Any]:
         loader = copy.copy(self._loader)
         loader._iterator = None  # Private, but the only way not to share the original's persistent workers.
         loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn, dict(self._states))
-        if loader.persistent_workers:
-            loader.collate_fn = _Stamping(loader.collate_fn)
-            if self._seeder is None:
-                self._seeder = get_state(loader.generator or torch.default_generator)
-            else:
-                # The first workers' seed again, and no draw that an undisturbed run would not make.
-                loader.generator = torch.Generator()
-                set_state(loader.generator, self._seeder)
+        loader.collate_fn = _Stamping(loader.collate_fn)
+        if self._seeder is None:
+            self._seeder = get_state(loader.generator or torch.default_generator)
+        else:
+            # The first workers' seed again, and no draw that an undisturbed run would not make.
+            loader.generator = torch.Generator()
+            set_state(loader.generator, self._seeder)
         return loader
 
 
@@ -88,21 +84,6 @@ def _this_worker() -> tuple[int, dict[str, Any]]:
 
 
 def _start_worker(start: Callable[[int], None] | None, states: dict[int, Any], worker: int) -> None:
-    _leave_signals_to_parent()
     if start is not None:
         start(worker)
     set_states(_this_worker()[1], states.get(worker, {}))
-
-
-def _leave_signals_to_parent() -> None:
-    """Terminals, torchrun and Slurm signal every process, and a dead worker would raise before the save."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    if hasattr(signal, "sigwaitinfo"):
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_exit_when_told, args=(os.getppid(),), daemon=True).start()
-
-
-def _exit_when_told(parent: int) -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
-        pass
-    os._exit(0)

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
+from gradtight.training.checkpoints.encoding import is_stateful
 from gradtight.training.generators import GENERATOR_TYPES
 
 _PARTS = ("sampler", "batch_sampler", "dataset", "collate_fn", "transform")
@@ -12,7 +13,7 @@ _LISTS_OF_PARTS = ("datasets", "transforms")
 
 
 def parts_of(source: object, name: str = "loader") -> dict[str, Any]:
-    """A loader or dataset with its samplers, datasets and transforms, each once, by path."""
+    """A loader or dataset with its inner loaders, samplers, datasets and transforms, each once, by path."""
     found: dict[int, tuple[str, object]] = {}
     pending = [(name, source)]
     for path, part in pending:
@@ -41,11 +42,14 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
+def has_state(part: object) -> bool:
+    # Accelerate's loaders always have the two methods, which work only if this flag is set.
+    return is_stateful(part) and getattr(part, "use_stateful_dataloader", True)
+
+
 def _inner_parts(path: str, part: object) -> Iterator[tuple[str, object]]:
-    attributes = getattr(part, "__dict__", {})
-    for name in (*_PARTS, *_LISTS_OF_PARTS):
-        value = attributes.get(name)
+    for name, value in getattr(part, "__dict__", {}).items():
         if name in _LISTS_OF_PARTS and isinstance(value, list | tuple):
             yield from ((f"{path}.{name}.{index}", item) for index, item in enumerate(value))
-        elif value is not None:
+        elif name in _PARTS or name in _LISTS_OF_PARTS or isinstance(value, DataLoader):
             yield f"{path}.{name}", value

@@ -78,6 +78,33 @@ class Positioned:
         self.position = state["position"]
 
 
+class Wrapping(Positioned):
+    """Its state after an epoch's last batch is already the next epoch's."""
+
+    def __iter__(self):
+        for position in range(self.position, 5):
+            self.position = (position + 1) % 5
+            yield torch.full((2, 3), self.epoch + position / 10)
+
+
+class Halving:
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __iter__(self):
+        return (batch / 2 for batch in self.inner)
+
+
+def accelerated():
+    loaders = pytest.importorskip("accelerate.data_loader")
+    return loaders.DataLoaderShard(torch.cat(batches(10)), batch_size=4, shuffle=True)
+
+
+class ReadingAhead(Halving):
+    def __iter__(self):
+        return (batch for batch, _ in itertools.pairwise(self.inner))
+
+
 class ShuffleBuffer(IterableDataset):
     def __iter__(self):
         held = [Noisy()[index] for index in range(20)]
@@ -91,21 +118,20 @@ LOADERS = {
     "endless iterator": lambda: (torch.randn(2, 3) for _ in itertools.count()),
     "shuffled": lambda: DataLoader(Noisy(), 4, shuffle=True),
     "own generator": lambda: DataLoader(Noisy(), 4, shuffle=True, generator=torch.Generator().manual_seed(1)),
-    "with replacement": lambda: DataLoader(
-        Noisy(), 8, sampler=RandomSampler(Noisy(), True, 70, torch.Generator())
-    ),
+    "with replacement": lambda: DataLoader(Noisy(), 8, sampler=RandomSampler(Noisy(), True, 70, torch.Generator())),
     "weighted": lambda: DataLoader(Noisy(), 4, sampler=WeightedRandomSampler([1.0] * 20, 18)),
     "distributed sampler": lambda: DataLoader(Noisy(), 2, sampler=DistributedSampler(Noisy(), 2, 1)),
     "nested dataset": lambda: DataLoader(Subset(ConcatDataset([OwnGenerator()]), range(10)), 2),
     "sampler with state": lambda: DataLoader(Noisy(), 4, sampler=CountingWithState()),
     "loader with state": Positioned,
+    "loader whose state wraps": Wrapping,
+    "wrapper": lambda: Halving(LOADERS["own generator"]()),
+    "accelerate": accelerated,
     "stream": lambda: DataLoader(Stream(), 4),
     "workers": lambda: DataLoader(Noisy(), 4, shuffle=True, num_workers=2),
     "stream in workers": lambda: DataLoader(Stream(), 4, num_workers=2),
     "persistent workers": lambda: DataLoader(OwnGenerator(), 4, shuffle=True, **PERSISTENT),
-    "persistent, own generator": lambda: DataLoader(
-        Noisy(), 4, True, generator=torch.Generator(), **PERSISTENT
-    ),
+    "persistent, own generator": lambda: DataLoader(Noisy(), 4, True, generator=torch.Generator(), **PERSISTENT),
     "persistent stream": lambda: DataLoader(Stream(), 4, **PERSISTENT),
 }
 
@@ -167,10 +193,11 @@ def test_an_iterator_goes_on_in_the_same_process(tmp_path):
     [
         (DataLoader(Noisy(), 4, sampler=Counting()), DataLoader(Noisy(), 4, sampler=Counting())),
         (DataLoader(ShuffleBuffer(), 2), DataLoader(ShuffleBuffer(), 2)),
+        [ReadingAhead(DataLoader(Noisy(), 3, drop_last=True))] * 2,
         (DataLoader(Noisy(), 4), DataLoader(Noisy(), 2)),
         (batches(9), batches(4)),
     ],
-    ids=["hidden state", "shuffle buffer on the step's generator", "other batch size", "less data"],
+    ids=["hidden state", "shuffle buffer", "reading ahead", "other batch size", "less data"],
 )
 def test_a_loader_that_does_not_repeat_is_reported(tmp_path, before, after):
     seen_by(before, tmp_path, 8, 0)

@@ -1,0 +1,1 @@
+"""A loader's batches, from a position that a checkpoint can hold."""
