@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.in_process import audit
 
 if TYPE_CHECKING:
     from gradtight.training.callbacks import Callback
@@ -25,6 +26,7 @@ __all__ = [
     "Phase",
     "Update",
     "Updater",
+    "audit",
     "gather",
     "minimize",
 ]

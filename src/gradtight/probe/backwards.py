@@ -77,24 +77,24 @@ class _Backwards:
                 tensor.grad_fn.metadata[_SCALE] = scaler.get_scale()  # type: ignore[index]
 
 
-def scale_of(node: Node) -> float:
-    """The factor that `GradScaler.scale` applied in this node, or 1."""
-    return float(node.metadata.get(_SCALE, 1.0))
-
-
 def _scales(loss: Tensor, seed: Tensor | None) -> set[float]:
     # A seed of the caller's own may hold any scale, as in the second half of a split backward.
     if loss.grad_fn is None or seed is None or not bool((seed == 1).all()):
         return set()
+    return scales_of(loss.grad_fn)
+
+
+def scales_of(root: Node) -> set[float]:
+    """The AMP scale of each term that this node is a weighted sum of."""
     found = set()
     seen = set()
-    pending = [(loss.grad_fn, 1.0)]
+    pending = [(root, 1.0)]
     while pending:
         node, scale = entry = pending.pop()
         if entry not in seen:
             seen.add(entry)
             if is_linear(node):
-                pending += [(child, scale * scale_of(node)) for child in edges(node)]
+                pending += [(child, scale * node.metadata.get(_SCALE, 1.0)) for child in edges(node)]
             else:
                 found.add(scale)
     return found

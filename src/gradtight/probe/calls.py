@@ -13,15 +13,16 @@ from gradtight.probe.hooks import Hooks, uncompiled
 Called = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], object]
 
 
-class _Depth(threading.local):
+class Depth(threading.local):
     inside = False
+    """A module is running on this thread."""
 
 
-def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] | None = None) -> None:
+def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] | None = None) -> Depth:
     """Tell `called(module, args, kwargs)` of each call that no module made, and `returned` of its output."""
     # Private: a global forward hook would split compiled graphs, and slow every module down.
     original = nn.Module._call_impl
-    depth = _Depth()
+    depth = Depth()
 
     @uncompiled
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -38,6 +39,7 @@ def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] 
         return output
 
     hooks.replace(nn.Module, "_call_impl", _call_impl)
+    return depth
 
 
 def is_recomputed() -> bool:

@@ -64,9 +64,7 @@ class Hooks(ExitStack):
         setattr(owner, name, value)
         self.callback(undo)
 
-    def around(
-        self, owner: object, name: str, before: Callable[..., Any], after: After | None = None
-    ) -> None:
+    def around(self, owner: object, name: str, before: Callable[..., Any], after: After | None = None) -> None:
         """Call `before(*arguments)` ahead of `owner.name`, and `after(token, result, error)` behind it.
 
         The token is what `before` returned; if that is None, `after` is left out.

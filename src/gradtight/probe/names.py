@@ -31,17 +31,18 @@ class Names:
         self._loose: dict[int, str] = {}
         self.unregistered: set[int] = set()
         """Ids of parameters that a module holds in a plain container, where `parameters()` misses them."""
+        self.in_modules: set[int] = set()
+        self.evaluating: set[int] = set()
+        """Ids of parameters whose module is in eval mode."""
         stack = frames()[::-1]
         for author in ("user", "library"):
             found = [f for f in stack if author_of(f.f_code.co_filename) == author]
             # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
-            self._search(
-                [pair for f in (found if author == "user" else found[::-1]) for pair in _variables(f)]
-            )
+            self._search([pair for f in (found if author == "user" else found[::-1]) for pair in _variables(f)])
         for module in modules:
             self._name_module(type(module).__name__, module)
 
-    def of(self, thing: Optimizer | Tensor) -> str | None:
+    def of(self, thing: Optimizer | Tensor | nn.Module) -> str | None:
         """`opt_d` for an optimizer, `disc.0.weight` for a parameter; None if nothing in sight holds it."""
         return self._names.get(id(thing)) or self._loose.get(id(thing))
 
@@ -81,13 +82,14 @@ class Names:
             for key, parameter in module._parameters.items():
                 if parameter is not None and id(parameter) not in self._names:
                     self._names[id(parameter)] = _WRAPPERS.sub("", f"{path}.{key}").removeprefix("self.")
+                    self.in_modules.add(id(parameter))
+                    if not module.training:
+                        self.evaluating.add(id(parameter))
                     if not registered:
                         self.unregistered.add(id(parameter))
         for path, module in modules:
             for key, value in vars(module).items():
-                for label, item in (
-                    () if key in ("_modules", "_parameters") else _items(f"{path}.{key}", value)
-                ):
+                for label, item in () if key in ("_modules", "_parameters") else _items(f"{path}.{key}", value):
                     if issubclass(type(item), nn.Module):
                         self._name_module(label, item, registered=False)
                     elif type(item) is nn.Parameter and id(item) not in self._names:

@@ -4,8 +4,13 @@ import re
 from functools import cache
 from typing import Any
 
+from torch import Tensor
+
 Node = Any
 """A `torch.autograd.graph.Node`, whose annotations leave out most of what it has."""
+
+# What the tracer notes in a node's metadata.
+SITE, TAPPED, OPERANDS = "gradtight.site", "gradtight.tapped", "gradtight.operands"
 
 SUMS = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
 _RESHAPES = frozenset({"Neg", "Mean", "Sum", "ToCopy", "View", "Squeeze", "Unsqueeze", "Clone", "Alias"})
@@ -47,3 +52,24 @@ def is_linear(node: Node) -> bool:
 def is_layer(node: Node) -> bool:
     """It applies weights to data, so what comes out of it is no longer a weight."""
     return _LAYER.match(operation(node)) is not None
+
+
+def saved(node: Node) -> dict[str, Tensor]:
+    """The tensors that a node keeps for its backward, unless it has run or a hook has packed them away."""
+    kind: type = type(node)
+    found = {}
+    # Private: unlike `_saved_*`, these neither check versions nor make a checkpoint compute again.
+    for name in _saved_names(kind):
+        try:
+            raw = getattr(node, name)
+        except RuntimeError:
+            continue
+        for index, item in enumerate(raw if isinstance(raw, tuple) else (raw,)):
+            if isinstance(tensor := getattr(item, "data", None), Tensor):
+                found[name.removeprefix("_raw_saved_") + str(index or "")] = tensor
+    return found
+
+
+@cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]

@@ -1,5 +1,6 @@
 """Optimizer steps: plain, fused, with a closure, through a wrapper, or skipped by a scaler."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FrameType
@@ -83,10 +84,10 @@ class _Steps:
         self.open: list[tuple[StepCall | None, Optimizer, FrameType]] = []
 
     def begin(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
-        stack = frames()
-        # torch calls no hook after a step that raised.
-        self.open = [entry for entry in self.open if entry[2] in stack]
-        frame = stack[2]  # past `Hooks.run` and the hook
+        if self.open:  # torch calls no hook after a step that raised
+            stack = frames()
+            self.open = [entry for entry in self.open if entry[2] in stack]
+        frame = sys._getframe(3)  # past `Hooks.run` and the hook
         if self.open and self.open[-1][1] is optimizer:
             self.open.append((None, optimizer, frame))
             return None

@@ -1,0 +1,100 @@
+"""What a rule returns: a finding that still refers to the run's own records, and the words to build one."""
+
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradtight.audit.history import Loss
+from gradtight.audit.record import Severity
+from gradtight.probe.events import Cut, Opt, Param
+from gradtight.probe.sites import Site
+
+
+class Spot(NamedTuple):
+    site: Site | None
+    role: str
+    note: str = ""
+
+
+@dataclass
+class Fault:
+    rule: str
+    severity: Severity
+    message: str
+    fix: str
+    spots: list[Spot]
+    count: int = 1
+    opt: Opt | None = None
+    params: Iterable[Param] = ()
+    loss: Loss | None = None
+    cuts: frozenset[Cut] = field(default_factory=frozenset)
+
+
+def natural(name: str) -> list[str]:
+    """Sorts `layers.2` before `layers.10`."""
+    return [part.zfill(9) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
+
+
+def networks(params: Iterable[Param]) -> list[str]:
+    """Few names that cover these parameters: `disc.*`, or `model.head.*` and `scale`."""
+    groups: dict[str, list[list[str]]] = {}
+    for name in sorted({param.name for param in params}, key=natural):
+        groups.setdefault(name.split(".")[0], []).append(name.split("."))
+    found = []
+    for names in groups.values():
+        common = os.path.commonprefix(names)
+        parts = sorted({name[len(common)] for name in names if len(name) > len(common) + 1}, key=natural)
+        whole = all(len(name) > len(common) + 1 for name in names)
+        if len(names) == 1:
+            found.append(".".join(common))
+        elif whole and len(parts) <= 3 and not all(map(str.isdecimal, parts)):
+            found += [".".join([*common, part, "*"]) for part in parts]
+        else:
+            found.append(".".join([*common, "*"]))
+    return found
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    found = list(names)
+    if len(found) > most:
+        return f"{', '.join(found[:most])} and {len(found) - most} more"
+    return " and ".join(filter(None, [", ".join(found[:-1]), *found[-1:]]))
+
+
+def named(params: Iterable[Param]) -> str:
+    return listed(networks(params))
+
+
+def times(count: int, total: int, unit: str = "steps") -> str:
+    return f"({min(count, total)} of {total} {unit})"
+
+
+def describe(cut: Cut) -> str:
+    """What a cut does, as a remark on its line."""
+    return {
+        "no_grad": "runs with gradients off",
+        "frozen": "runs while the weights are frozen",
+        "autograd.grad": "returns a constant without create_graph=True",
+        "detach": "detaches here",
+        "data": "leaves the graph through .data",
+        "grad": "takes .grad, which is a constant",
+        "item": "becomes a Python number here",
+        "float": "becomes a Python number here",
+    }.get(cut.how, f"{cut.how} passes no gradient")
+
+
+def remedy(cut: Cut) -> str:
+    line = f"line {cut.site.line.number}"
+    return {
+        "no_grad": f"take the computation out of the no_grad block at {line}; "
+        "to hold a network still, use requires_grad_(False)",
+        "frozen": f"unfreeze the weights before the forward at {line}, not after it",
+        "autograd.grad": f"pass create_graph=True at {line}",
+        "grad": f"at {line}, use torch.autograd.grad(..., create_graph=True) in place of .grad",
+        "detach": f"use the tensor as it was before the detach at {line}; detach only what must not train",
+        "data": f"drop .data at {line}",
+        "item": f"keep the value a tensor at {line}",
+        "float": f"keep the value a tensor at {line}",
+    }.get(cut.how, f"replace {cut.how} at {line} by something differentiable, or a straight-through estimator")

@@ -1,0 +1,38 @@
+"""Adding what a close look at a graph has shown to its loss's tallies."""
+
+from gradtight.audit.history import Loss, Repeat
+from gradtight.probe.events import Graph, Sketch
+
+_MOST_KEPT = 64
+
+
+def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
+    owned = {param for param in graph.reached if param.owners}
+    loss.reached |= owned
+    loss.unblocked |= owned.difference(*graph.flat.values())
+    loss.order |= graph.order
+    loss.on_data |= graph.on_data
+    loss.tapped |= graph.tapped
+    loss.made = graph.made or loss.made
+    loss.work = graph.work
+    for known, found in ((loss.cuts, graph.cuts), (loss.flat, graph.flat)):
+        for cut, params in found.items():
+            if cut in known or len(known) < _MOST_KEPT:
+                known.setdefault(cut, set()).update(param for param in params if param.owners)
+    for stale in graph.stale:
+        loss.stale.setdefault((stale.kind, stale.changed), Repeat(stale, loss.walked)).count += 1
+    terms = {
+        (term.site, frozenset(term.dead), frozenset().union(*(p.owners for p in term.live))): term
+        for term in graph.terms
+    }
+    for key, term in terms.items():
+        if key in loss.terms or len(loss.terms) < _MOST_KEPT:
+            loss.terms.setdefault(key, Repeat(term, loss.traced)).count += 1
+    if graph.scaled_penalty:
+        loss.scaled_penalty = loss.scaled_penalty or Repeat(graph.scaled_penalty, loss.traced)
+        loss.scaled_penalty.count += 1
+    if sketch is not None:
+        loss.measured = True
+        loss.nonzero.update(*(param.owners for param, values in sketch.items() if values.any()))
+    loss.walked += 1
+    loss.traced += graph.traced

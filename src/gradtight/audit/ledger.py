@@ -1,0 +1,209 @@
+"""The ledger: it follows each gradient from the backward that made it to the step or clearing that ends it."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from gradtight.audit.bounds import Bounds
+from gradtight.audit.clip_book import ClipBook
+from gradtight.audit.deposits import Deposit, by_owners, consolidated
+from gradtight.audit.graph_book import note_graph
+from gradtight.audit.history import History, Losing, Loss, Misscaled, Scheduling, Use
+from gradtight.audit.step_book import StepBook
+from gradtight.audit.timeline import Timeline
+from gradtight.probe import events as e
+from gradtight.probe.sites import Site
+
+# A clip with a higher limit is there to measure the norm.
+_NO_LIMIT = 1e5
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.history = History()
+        self.timeline = Timeline()
+        self._deposits: list[Deposit] = []
+        self._steps = StepBook(self.history)
+        self._clips = ClipBook(self.history)
+        self._bounds = Bounds(self.history)
+        self._folds: dict[type, Callable[[Any], None]] = {
+            e.Backward: self._backward,
+            e.Step: self._step,
+            e.Clear: self._clear,
+            e.Read: self._read,
+            e.Assign: self._assign,
+            e.Rescale: self._rescale,
+            e.Unscale: self._unscale,
+            e.Clip: self._clip,
+            e.Move: lambda event: self.history.moved.update(event.params),
+            e.Forward: self._forward,
+            e.Tick: self._tick,
+            e.Epoch: self._epoch,
+            e.Gone: self._gone,
+        }
+
+    def fold(self, event: e.Event) -> bool:
+        """Take in one event, and say whether it showed a pattern that had not been seen."""
+        known = self._patterns()
+        self._folds[type(event)](event)
+        if self.timeline.open:
+            self.timeline.add(event, self._steps.last_loss)
+        news = self._patterns() > known
+        if news:
+            self._bounds.trim()
+        return news
+
+    def _patterns(self) -> int:
+        history = self.history
+        return len(history.losses) + len(history.mixes) + len(history.clippings) + len(history.misscaled)
+
+    def _on(self, params: e.Params) -> list[Deposit]:
+        return [deposit for deposit in self._deposits if not deposit.params.isdisjoint(params)]
+
+    def _backward(self, event: e.Backward) -> None:
+        groups = by_owners(event.written)
+        writes = frozenset().union(*groups)
+        loss = self.history.losses.get((event.site, writes))
+        if loss is None:
+            loss = self.history.losses[event.site, writes] = Loss(event.site, event.name, writes)
+        loss.count += 1
+        loss.failed |= event.failed
+        if event.graph:
+            note_graph(loss, event.graph, event.sketch)
+        for deposit in self._deposits:
+            deposit.latest = False
+        for owners, params in groups.items():
+            sketch = event.sketch and {p: event.sketch[p] for p in params if p in event.sketch}
+            self._deposits.append(Deposit(loss, params, owners, event.scales, sketch if owners else None))
+            if not owners:
+                self.history.orphans.setdefault(loss, Counter()).update(params)
+        self._deposits = consolidated(self._deposits)
+        self._steps.wrote(loss, event.written)
+        self._clips.wrote(loss)
+
+    def _step(self, event: e.Step) -> None:
+        deposits = self._on(self._steps.params_of(event.opt))
+        for deposit in deposits:
+            if not deposit.used_by:
+                self._check_scale(deposit, event.opt, event.site, event.grad_scale)
+        self._clips.stepped(event, deposits)
+        self._steps.stepped(event, deposits)
+
+    def _clear(self, event: e.Clear) -> None:
+        touched = self._on(event.params)
+        for deposit in touched:
+            deposit.params -= event.params
+        self._deposits = [deposit for deposit in self._deposits if deposit.params]
+        for deposit in touched:
+            for opt in deposit.owners if not deposit.params else ():
+                course = self.history.course(opt)
+                course.cleared = event.site or course.cleared
+                course.clears += 1
+                if deposit.loss and not (deposit.used_by or deposit.read):
+                    self._lose(deposit.loss, opt, deposit.count, event.site)
+                if not any(opt in other.owners for other in self._deposits):
+                    self._clips.cleared(opt)
+
+    def _lose(self, loss: Loss, opt: e.Opt, count: int, site: Site | None) -> None:
+        if any(other.loss is loss and opt in other.owners and not other.used_by for other in self._deposits):
+            return
+        step = self.history.course(opt).steps
+        losing = loss.lost.get(opt) or loss.lost.setdefault(opt, Losing(step, step, site))
+        losing.count += count
+        losing.steps += losing.last != step
+        losing.last = step
+
+    def _read(self, event: e.Read) -> None:
+        self.history.read.update(event.params)
+        for deposit in self._on(event.params):
+            if deposit.loss and not (deposit.read or deposit.used_by):
+                deposit.loss.read.update(dict.fromkeys(deposit.owners, deposit.count))
+            deposit.read = True
+
+    def _assign(self, event: e.Assign) -> None:
+        made = [Deposit(None, params, owners) for owners, params in by_owners(event.params).items()]
+        self._deposits = consolidated(self._deposits + made)
+        self._steps.wrote(None, event.params)
+
+    def _rescale(self, event: e.Rescale) -> None:
+        for deposit in self._on(event.params):
+            if deposit.used_by:  # decayed on purpose, in place of clearing
+                deposit.loss, deposit.used_by = None, frozenset()
+            net = max(deposit.scales, default=1.0) / deposit.divided
+            if event.factor > 2 or abs(math.log(event.factor * net)) < abs(math.log(net)) / 2:
+                deposit.scales = frozenset()
+
+    def _unscale(self, event: e.Unscale) -> None:
+        for deposit in self._on(event.params):
+            if not deposit.used_by:
+                deposit.divided *= event.scale
+                deposit.unscales = (*deposit.unscales[-2:], event.site)
+
+    def _clip(self, event: e.Clip) -> None:
+        if not event.limit < _NO_LIMIT:
+            self._read(e.Read(event.params))
+            return
+        deposits = self._on(event.params)
+        for deposit in deposits:
+            for opt in () if deposit.used_by else deposit.owners:
+                self._check_scale(deposit, opt, event.site, 1.0, event.limit)
+        self._clips.clipped(event, deposits)
+
+    def _check_scale(
+        self, deposit: Deposit, opt: e.Opt, site: Site, divisor: float, limit: float | None = None
+    ) -> None:
+        for scale in deposit.scales:
+            factor = scale / deposit.divided / divisor
+            # A limit that was multiplied by the scale clips scaled gradients rightly.
+            if not deposit.loss or math.isclose(factor, 1, rel_tol=1e-3) or (limit and _scaled(limit, factor)):
+                continue
+            key = opt, deposit.loss, site, factor > 1
+            if key not in self.history.misscaled:
+                stage: Any = "step" if limit is None else "clip"
+                self.history.misscaled[key] = Misscaled(opt, deposit.loss, site, stage, scale, factor, deposit.unscales)
+            self.history.misscaled[key].count += 1
+            return
+
+    def _forward(self, event: e.Forward) -> None:
+        for param, site in event.used.items():
+            if param.owners:
+                known = self.history.uses.get(param)
+                returned = param in event.returned or (known is not None and known.returned)
+                self.history.uses[param] = Use(site, event.site, returned)
+        self._steps.ran(event.used)
+
+    def _tick(self, event: e.Tick) -> None:
+        history = self.history
+        driven = sum(history.course(opt).steps for opt in event.schedule.drives)
+        if event.schedule not in history.schedules:
+            history.schedules[event.schedule] = Scheduling(history.steps, driven_steps=driven)
+        state = history.schedules[event.schedule]
+        if event.site:
+            state.ticks += 1
+            state.site = event.site
+            if driven > state.driven_steps:
+                state.idle_ticks = 0
+            elif history.steps > state.last_tick:
+                state.idle_ticks += 1
+            state.driven_steps, state.last_tick = driven, history.steps
+
+    def _epoch(self, event: e.Epoch) -> None:
+        self.history.epochs_finished += event.finished
+        self.history.epochs_begun += not event.finished
+
+    def _gone(self, event: e.Gone) -> None:
+        if isinstance(event.thing, e.Param):
+            for deposit in self._deposits:
+                if event.thing in deposit.params:
+                    deposit.params -= {event.thing}
+            self._deposits = [deposit for deposit in self._deposits if deposit.params]
+        if self._bounds.forget(event.thing):
+            self._steps.forget(event.thing)
+            self._clips.forget(event.thing)
+
+
+def _scaled(limit: float, factor: float) -> bool:
+    plain = float(f"{limit / factor:.1e}")
+    typed = limit == float(f"{limit:.1e}")
+    return factor > 1 and (limit * 4 >= factor or (not typed and math.isclose(limit / factor, plain)))

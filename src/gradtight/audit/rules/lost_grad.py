@@ -1,0 +1,70 @@
+"""A backward's gradient is cleared before anything uses it."""
+
+from collections.abc import Iterator
+
+from gradtight.audit.faults import Fault, Spot, named, times
+from gradtight.audit.history import History, Losing, Loss
+from gradtight.audit.record import Severity
+from gradtight.probe.events import Opt
+
+
+def check(history: History) -> Iterator[Fault]:
+    for loss in history.losses.values():
+        cases = [
+            (severity, opt) for opt, losing in loss.lost.items() if (severity := _severity(history, loss, opt, losing))
+        ]
+        if cases:
+            # Where it is lost for several, name the one that it was for: that steps next.
+            severity, opt = min(cases, key=lambda c: (c[0] == "note", -history.course(c[1]).follows[loss]))
+            yield _fault(history, loss, opt, severity)
+
+
+def _severity(history: History, loss: Loss, opt: Opt, losing: Losing) -> Severity | None:
+    course = history.course(opt)
+    if not course.steps or losing.count < 2 or all(map(history.by_hand, opt.params[:1] + opt.params[-1:])):
+        return None
+    if not _was_meant_for(history, loss, opt):
+        return None
+    # Skipping a bad batch, or dropping an epoch's last partial window, does not precede every step.
+    regular = losing.steps >= min(3, max(2, course.steps)) and 5 * losing.steps >= 4 * (losing.last - losing.first + 1)
+    return "error" if regular else "note"
+
+
+def _was_meant_for(history: History, loss: Loss, opt: Opt) -> bool:
+    course = history.course(opt)
+    taken = loss.used + loss.read
+    others = [other for other in taken if other is not opt]
+    if not others:
+        orphans_read = not history.read.isdisjoint(history.orphans.get(loss, ()))
+        # An attack or a saliency map wants the gradient of an input, or of an activation.
+        return bool(taken[opt]) or not (loss.tapped or orphans_read or not loss.traced)
+    if not taken[opt]:  # it only passes through, unless this optimizer has nothing else to step on
+        return 2 * course.empty > course.steps and 2 * course.follows[loss] > course.steps
+    # An optimizer that steps less often than the others may drop what comes in between.
+    best = max(others, key=taken.__getitem__)
+    return taken[best] <= 1.1 * taken[opt] or course.steps >= 0.9 * history.course(best).steps
+
+
+def _fault(history: History, loss: Loss, opt: Opt, severity: Severity) -> Fault:
+    losing, course = loss.lost[opt], history.course(opt)
+    params = loss.reached.intersection(opt.params) or opt.params
+    if loss.used[opt]:
+        fix = f"clear the gradients only after {opt.name} steps, so that every backward of a window counts"
+    else:
+        fix = f"clear the gradients before the backward at line {loss.site.line.number}, not between it and the step"
+    return Fault(
+        "lost-grad",
+        severity,
+        f"gradient from {loss.label} is cleared before {opt.name} can use it "
+        + times(losing.count, loss.count, "backward passes"),
+        fix,
+        [
+            Spot(losing.site, "clear", "threw it away"),
+            Spot(loss.site, "backward", f"wrote into {named(params)}"),
+            Spot(course.site, "step", "went without it"),
+        ],
+        losing.count,
+        opt,
+        params,
+        loss,
+    )

@@ -1,0 +1,60 @@
+"""A step uses NaN or Inf."""
+
+from collections.abc import Iterator
+
+from gradtight.audit.faults import Fault, Spot, named
+from gradtight.audit.history import History
+from gradtight.probe.events import Culprit
+
+# A scaler halves its scale at each skip, so this many in a row are not its search for the right one.
+_SKIPS = 20
+
+
+def check(history: History) -> Iterator[Fault]:
+    cases = [(course.non_finite, opt) for opt, course in history.courses.items() if course.non_finite]
+    if cases:  # once one network's weights are NaN, the others' follow
+        case, opt = min(cases, key=lambda pair: pair[0].order)
+        backward = Spot(case.loss and case.loss.site, "backward", f"wrote it into {named(case.params)}")
+        yield Fault(
+            "non-finite",
+            "error",
+            f"{opt.name} steps on NaN or Inf, first at its step {case.step + 1}",
+            _fix(case.culprit),
+            [_spot(case.culprit), backward, Spot(case.site, "step", "put it into the weights")],
+            case.count,
+            opt,
+            case.params,
+            case.loss,
+        )
+        return
+    for opt, course in history.courses.items():
+        if course.skipped_in_a_row >= _SKIPS:
+            loss = max(course.follows, key=course.follows.__getitem__, default=None)
+            yield Fault(
+                "non-finite",
+                "warning",
+                f"the scaler has skipped the last {course.skipped_in_a_row} steps of {opt.name}",
+                _fix(course.culprit),
+                [_spot(course.culprit), Spot(loss and loss.site, "backward"), Spot(course.site, "step", "is skipped")],
+                course.skipped_in_a_row,
+                opt,
+                loss=loss,
+            )
+
+
+def _spot(culprit: Culprit | None) -> Spot:
+    if culprit is None:
+        return Spot(None, "operation")
+    what = f"the derivative of {culprit.operation}" if culprit.in_backward else culprit.operation
+    return Spot(culprit.site, "operation", f"{what} made it from finite values")
+
+
+def _fix(culprit: Culprit | None) -> str:
+    if culprit is None:
+        return "check the gradient's norm before the step, and skip the step if it is not finite"
+    if culprit.operation is None:
+        return "the loss itself was not finite: check the batch for NaN, and whether training has diverged"
+    return (
+        f"keep the input of {culprit.operation} away from where it is undefined or overflows: "
+        "clamp it or add an epsilon, before any masking"
+    )

@@ -1,0 +1,94 @@
+"""Parameters that are meant to train belong to no optimizer."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import Literal
+
+from gradtight.audit.faults import Fault, Spot, named
+from gradtight.audit.history import History, Loss
+from gradtight.probe.events import Opt, Param
+
+Reason = Literal["unregistered", "replaced", "forward", "fresh", "doubtful"]
+_FEWEST = 3
+_REMARKS: dict[Reason, tuple[str, str]] = {
+    "unregistered": (
+        "is held in a plain list or dict, where parameters() does not look",
+        "hold it in an nn.ModuleList, nn.ModuleDict or nn.ParameterList",
+    ),
+    "replaced": (
+        "is not what the optimizer was given",
+        "make the optimizer after the last change to the model",
+    ),
+    "forward": ("is made inside a forward", "make it in __init__, before the optimizer"),
+    "fresh": (
+        "still has its initial values",
+        "add it to an optimizer; if it is meant to stay fixed, call requires_grad_(False) on it",
+    ),
+    "doubtful": ("", "add it to an optimizer, or call requires_grad_(False) on it to save the work"),
+}
+
+
+def check(history: History) -> Iterator[Fault]:
+    owned = {param for opt in history.courses for param in opt.params}
+    spare = _spare(history)
+    counts = sum(history.orphans.values(), Counter[Param]())
+    remade = Counter(param.made for param in counts if param.origin == "forward")
+    found: dict[tuple[Reason, Opt], tuple[Loss, set[Param]]] = {}
+    # A loss that serves nobody, as an attack's, shows no intent. One that serves few is nearer the mark.
+    for loss in sorted(history.orphans, key=lambda loss: -len(loss.feeds & loss.writes) / (len(loss.writes) or 1)):
+        for param in history.orphans[loss] if loss.feeds else ():
+            if param in owned or param in history.read or history.by_hand(param):
+                continue
+            opt = min(loss.feeds, key=lambda opt: (opt not in spare, opt.name))
+            if max(counts[param], remade[param.made]) >= _FEWEST and (reason := _reason(param, opt, spare)):
+                owned.add(param)
+                found.setdefault((reason, opt), (loss, set()))[1].add(param)
+    for (reason, opt), (loss, params) in found.items():
+        yield _fault(history, reason, opt, loss, params)
+
+
+def _spare(history: History) -> dict[Opt, list[Param]]:
+    """The trainable parameters that optimizers hold and that nothing ever runs."""
+    spare = defaultdict(list)
+    for opt, course in history.courses.items():
+        for param, idle in course.idle.items():
+            if param not in course.trained and not idle.ran and not history.by_hand(param):
+                spare[opt].append(param)
+    return spare
+
+
+def _reason(param: Param, opt: Opt, spare: dict[Opt, list[Param]]) -> Reason | None:
+    if param.evaluating:  # a fixed measuring stick, such as a perceptual loss
+        return None
+    if param.origin == "forward":
+        return "forward"
+    if param.unregistered and param.origin != "given":
+        return "unregistered"
+    if any(old.shape == param.shape or param.origin == "fresh" for old in spare.get(opt, ())):
+        return "replaced"
+    if param.origin == "given":
+        return None
+    # Optimising an input through a fixed network, or thawing one group by group, leaves the rest out.
+    of_modules = any(other.origin != "bare" for other in opt.params)
+    return "fresh" if param.origin in ("fresh", "bare") and of_modules and not opt.grown else "doubtful"
+
+
+def _fault(history: History, reason: Reason, opt: Opt, loss: Loss, params: set[Param]) -> Fault:
+    remark, fix = _REMARKS[reason]
+    first = min(params, key=lambda param: param.name)
+    return Fault(
+        "unowned",
+        {"doubtful": "note", "fresh": "warning"}.get(reason, "error"),  # type: ignore[arg-type]
+        f"{named(params)} gets gradient from {loss.label}, but no optimizer has it",
+        fix,
+        [
+            Spot(first.made, "definition", remark),
+            Spot(opt.made, "optimizer", f"makes {opt.name} without it"),
+            Spot(loss.site, "backward", "computes its gradient"),
+            Spot(history.course(opt).site, "step", "leaves it as it is"),
+        ],
+        loss.count,
+        opt,
+        params,
+        loss,
+    )

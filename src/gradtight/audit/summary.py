@@ -1,0 +1,80 @@
+"""From one process's ledger to its report."""
+
+import math
+from collections.abc import Iterable
+
+from gradtight.audit.faults import Fault, natural, networks
+from gradtight.audit.history import Course, Loss
+from gradtight.audit.judge import judge
+from gradtight.audit.ledger import Ledger
+from gradtight.audit.places import locate, locations
+from gradtight.audit.record import EventSeen, Finding, LossSeen, OptimizerSeen, Report
+from gradtight.probe.events import Opt
+
+_MOST_SHOWN = 64
+_LONGEST_ITERATION = 200
+
+
+def summarise(ledger: Ledger) -> Report:
+    history = ledger.history
+    faults, unchecked = judge(history)
+    if history.overflowed:
+        unchecked.append("optimizers, parameters or patterns beyond the first few thousand, or long let go of")
+    blamed = [fault.loss for fault in faults if fault.loss]
+    shown = dict.fromkeys([*[loss for loss in history.losses.values() if loss.writes][:_MOST_SHOWN], *blamed])
+    ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
+    active = [pair for pair in history.courses.items() if pair[1].steps or pair[1].waiting]
+    return Report(
+        findings=distinct(_finding(fault, ids) for fault in faults),
+        unchecked=unchecked,
+        optimizers=[_optimizer(opt, course) for opt, course in active[:_MOST_SHOWN]],
+        losses=[_loss(loss, ids[loss]) for loss in shown],
+        iteration=[
+            EventSeen(kind, site and locate(site, kind), _names(opts), ids.get(loss) if loss else None)
+            for kind, site, opts, loss in ledger.timeline.iteration()[:_LONGEST_ITERATION]
+        ],
+    )
+
+
+def distinct(findings: Iterable[Finding]) -> list[Finding]:
+    """The same lines at fault in another process, or for another optimizer made there, are one finding."""
+    found: dict[object, Finding] = {}
+    for finding in findings:
+        lines = tuple((place.file, place.line) for place in finding.locations)
+        name = (finding.optimizer or "").partition("#")[0]
+        known = found.setdefault((finding.rule, finding.severity, name, lines), finding)
+        known.parameters = sorted({*known.parameters, *finding.parameters}, key=natural)
+    return list(found.values())
+
+
+def _finding(fault: Fault, ids: dict[Loss, str]) -> Finding:
+    return Finding(
+        fault.rule,
+        fault.severity,
+        fault.message,
+        fault.fix,
+        locations(fault.spots),
+        fault.count,
+        fault.opt.name if fault.opt else None,
+        [param.name for param in fault.params],
+        ids[fault.loss] if fault.loss else None,
+    )
+
+
+def _optimizer(opt: Opt, course: Course) -> OptimizerSeen:
+    elements = sum(math.prod(param.shape) for param in opt.params)
+    norms = [(step, norm if math.isfinite(norm) else None) for step, norm in course.norms]
+    covered = networks(opt.params)
+    return OptimizerSeen(opt.name, opt.kind, covered, len(opt.params), elements, course.steps, course.skipped, norms)
+
+
+def _loss(loss: Loss, key: str) -> LossSeen:
+    feeds = {opt.name: count for opt, count in loss.used.items()}
+    order = sorted((first.name, second.name) for first, second in loss.order)
+    by_hand = _names(loss.read.keys() - loss.used.keys())
+    place = locate(loss.site, "backward")
+    return LossSeen(key, loss.label, place, loss.count, _names(loss.writes), feeds, by_hand, order)
+
+
+def _names(opts: Iterable[Opt]) -> list[str]:
+    return sorted((opt.name for opt in opts), key=natural)

@@ -1,0 +1,23 @@
+"""`gradtight.audit()`. It is bound when the package is imported, so it loads nothing until it is called."""
+
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from gradtight.audit.record import Report
+
+# The first import of a subpackage binds its name in the package, and would replace the function.
+import_module("gradtight.audit")
+
+
+def audit() -> AbstractContextManager["Report"]:
+    """Audit the training that runs in a `with` block. The report is filled in when the block ends.
+
+    with gradtight.audit() as report:
+        train()
+    assert not report.problems, report
+    """
+    from gradtight.report.block import audited
+
+    return audited()

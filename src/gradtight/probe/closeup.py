@@ -1,0 +1,160 @@
+"""A close look: the forward is traced, each backward's graph is walked, and weights are compared."""
+
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtight.probe.attention import Attention
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.calls import watch_calls
+from gradtight.probe.events import Event, Forward, Graph, Move, Opt
+from gradtight.probe.flows import merged
+from gradtight.probe.graph import Walk
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.names import Names
+from gradtight.probe.operations import SCALED, Operations, tensors_in
+from gradtight.probe.reach import reach
+from gradtight.probe.registry import Owner, Registry, Slot
+from gradtight.probe.sites import Site, call_site
+from gradtight.probe.stale import Change, find_stale, now
+from gradtight.probe.terms import behind, find_terms
+from gradtight.probe.tracer import Tracer
+from gradtight.probe.values import address, fingerprint
+
+_MOST_CHANGES = 256
+
+
+class CloseUp:
+    def __init__(self, hooks: Hooks, registry: Registry, attention: Attention, emit: Callable[[Event], object]) -> None:
+        self.depth = watch_calls(hooks, self._called, self._returned)
+        self.operations = Operations(registry, lambda: self.depth.inside)
+        self.tracer = Tracer(hooks, self._saw, self._editing)
+        self._networks: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self._registry = registry
+        self._attention = attention
+        self._emit = emit
+        self._since = 0
+        self._tapped = False
+        self._changes: dict[Opt | Site, Change] = {}
+        self._trained: dict[int, Slot] = {}
+
+    @property
+    def tracing(self) -> bool:
+        return self.tracer.wanted and self.tracer.budget > 0
+
+    def name(self) -> Names:
+        names = Names(self._networks.values())
+        self._registry.name(names)
+        return names
+
+    def before_step(self) -> None:
+        if self._registry.has_unnamed:
+            self.name()
+        self.flush()
+        self.tracer.suspend()
+
+    def resume(self) -> None:
+        """Start or stop tracing. Call it only between torch's operations."""
+        wanted = self._attention.close and bool(self._registry.owners)
+        if wanted and not self.tracer.wanted:
+            self._since = now()
+        elif self.tracer.wanted and not wanted:
+            self.operations.flows.clear()
+            self._trained.clear()
+        self.tracer.wanted = wanted
+        self.tracer.resume()
+
+    def stepped(self, owner: Owner, slots: list[Slot], site: Site) -> None:
+        self._changed(owner.opt, slots, site)
+        for slot in slots:
+            slot.stepped = True
+        if self.tracer.wanted:
+            self.operations.flows.expire(owner.mask)
+            self._trained.update((address(slot.tensor()), slot) for slot in slots)
+
+    def describe(self, walk: Walk, call: BackwardCall) -> Graph:
+        self.flush()
+        graph = walk.describe(call.site)
+        graph.stale = find_stale(walk, list(self._changes.values()))
+        graph.tapped |= self._tapped
+        whole = all(age >= self._since for age in walk.age.values() if age >= 0)
+        graph.traced = whole and self.tracing
+        if graph.traced:
+            flow = merged(map(self.operations.flows.of, call.losses))
+            graph.cuts = behind(flow, self._registry)
+            graph.terms = find_terms(walk)
+            graph.scaled_penalty = next(((c.site, self.operations.scale) for c in flow if c.how == SCALED), None)
+        self.operations.flows.forget_numbers()
+        self._tapped = False
+        self.tracer.renew()
+        return graph
+
+    def flush(self, returned: int = 0, site: Site | None = None) -> None:
+        if used := self.operations.used:
+            self.operations.used = {}
+            self._emit(Forward(used, self._registry.params(returned), site))
+
+    def compare_weights(self) -> None:
+        """Find weights that move though no optimizer steps them: averages, targets, updates by hand."""
+        moved = []
+        firsts: dict[tuple[float, tuple[int, ...]], list[Slot]] = {}
+        for slot in self._registry.slots.values():
+            tensor = slot.tensor()
+            if not slot.stepped and tensor is not None and tensor.requires_grad:
+                before, slot.weight = slot.weight, fingerprint(tensor)
+                if before is None and slot.weight and tensor.ndim > 1:
+                    firsts.setdefault((slot.weight, slot.param.shape), []).append(slot)
+                elif before is not None and repr(before) != repr(slot.weight):
+                    moved.append(slot.param)
+        for twins in firsts.values():
+            for slot in twins if len(twins) > 1 else ():
+                slot.param.origin = "given"
+        if moved:
+            self._emit(Move(frozenset(moved)))
+
+    def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        self._registry.refresh()
+        self.resume()
+        if self.tracing:
+            self.flush()
+            self._networks[id(module)] = module
+            self.operations.call = call_site()
+            # Private: the deprecated `register_backward_hook` leaves no trace in the graph.
+            self._tapped = self._tapped or any(part._backward_hooks for part in module.modules())
+
+    def _returned(self, output: Any) -> None:
+        if self.operations.used:
+            mask = 0
+            for tensor in [*tensors_in(output), *tensors_in(getattr(output, "__dict__", None))]:
+                mask |= reach(tensor.grad_fn, self._registry) if tensor.grad_fn else 0
+            self.flush(mask, self.operations.call)
+
+    def _saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        slot = self._registry.find(args[0]) if name == "grad" and result is not None else None
+        if slot and slot.opaque:
+            slot.read = slot.always_read = True
+        self.operations.saw(name, args, kwargs, result)
+
+    def _editing(self, target: Any) -> Callable[[], None] | None:
+        """torch checks no version where a weight is edited through `.data`."""
+        slot = self._trained.get(address(target) or -1) if isinstance(target, Tensor) else None
+        if slot is None or slot.tensor() is None or address(slot.tensor()) != address(target):
+            return None
+        before = fingerprint(target)
+
+        def edited() -> None:
+            if repr(fingerprint(target)) != repr(before):
+                site = call_site()
+                known = self._changes.get(site)
+                self._changed(site, [*(known.slots if known and known.age == now() else ()), slot], site)
+
+        return edited
+
+    def _changed(self, key: Opt | Site, slots: list[Slot], site: Site) -> None:
+        if len(self._changes) >= _MOST_CHANGES:
+            self._changes.clear()
+        by = key if isinstance(key, Opt) else None
+        self._changes[key] = Change(slots, site, by, now(), threading.get_ident())

@@ -1,0 +1,219 @@
+"""What the observer tells of a program: plain records that hold no tensor. Nothing here imports torch."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from gradtight.probe.sites import Site
+
+
+@dataclass(eq=False)
+class Param:
+    name: str
+    shape: tuple[int, ...] = ()
+    made: Site | None = None
+    origin: Literal["fresh", "given", "forward", "bare", "unknown"] = "unknown"
+    """As a module initialised it; loaded or copied; made inside a forward; in no module; not seen."""
+    unregistered: bool = False
+    """A module holds it in a plain container, where `parameters()` does not look."""
+    evaluating: bool = False
+    """Its module is in eval mode."""
+    owners: frozenset["Opt"] = frozenset()
+
+
+Params = frozenset[Param]
+
+
+@dataclass(eq=False)
+class Opt:
+    name: str
+    kind: str = "Optimizer"
+    made: Site | None = None
+    params: list[Param] = field(default_factory=list)
+    grown: bool = False
+    """It was given more parameters after its first step."""
+
+
+@dataclass(eq=False)
+class Schedule:
+    kind: str
+    made: Site | None
+    drives: frozenset[Opt] = frozenset()
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A place where a value goes on without its gradient."""
+
+    how: str
+    """`no_grad`, `frozen`, `autograd.grad`, or the operation: `detach`, `item`, `argmax`."""
+    site: Site
+
+
+@dataclass(frozen=True)
+class Term:
+    """An addend of a loss that was computed from parameters behind a cut."""
+
+    site: Site
+    live: Params
+    dead: dict[Cut, Params]
+    doubtful: bool = False
+    """A difference of whole tensors, where a constant side is usually a target or a baseline."""
+
+
+@dataclass(frozen=True)
+class Stale:
+    """Weights changed at `changed`, and the backward still relies on what they were before."""
+
+    kind: Literal["graph", "cast"]
+    forward: Site | None
+    changed: Site
+    by: Opt | None
+    weights: Params
+    affected: Params
+
+
+@dataclass
+class Graph:
+    """What a close look at one backward's graph shows."""
+
+    reached: Params = frozenset()
+    order: frozenset[tuple[Opt, Opt]] = frozenset()
+    """Pairs where the second's weights are applied to what the first's have computed."""
+    on_data: bool = True
+    """False for a function of the weights alone, such as weight decay."""
+    tapped: bool = False
+    """Something other than a parameter takes gradient from it: an input, or a hook."""
+    traced: bool = False
+    """The forward was followed operation by operation, so `cuts`, `terms` and `tapped` are complete."""
+    made: Site | None = None
+    cuts: dict[Cut, Params] = field(default_factory=dict)
+    terms: list[Term] = field(default_factory=list)
+    flat: dict[Cut, Params] = field(default_factory=dict)
+    """Parameters reached only through an operation whose derivative is zero everywhere."""
+    scaled_penalty: tuple[Site, float] | None = None
+    """An `autograd.grad` of a scaled loss whose result is in this loss, still scaled."""
+    stale: list[Stale] = field(default_factory=list)
+    work: dict[frozenset[Opt], float] = field(default_factory=dict)
+    """Multiplications of the backward, by the optimizers whose gradient needs them."""
+
+
+Sketch = dict[Param, Any]
+"""A sample of each gradient, as a NumPy array whose norm estimates the gradient's."""
+
+
+@dataclass(slots=True)
+class Backward:
+    site: Site
+    written: Params
+    scales: frozenset[float] = frozenset({1.0})
+    name: str | None = None
+    graph: Graph | None = None
+    sketch: Sketch | None = None
+    failed: bool = False
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """The operation that first made a NaN or Inf."""
+
+    operation: str | None
+    site: Site | None
+    in_backward: bool
+
+
+@dataclass(slots=True)
+class Step:
+    opt: Opt
+    site: Site
+    trainable: Params
+    skipped: bool = False
+    grad_scale: float = 1.0
+    norm: float | None = None
+    non_finite: Params = frozenset()
+    culprit: Culprit | None = None
+    again: bool = False
+    """A further round of one call, as L-BFGS makes."""
+    traced: bool = False
+
+
+@dataclass(slots=True)
+class Clear:
+    params: Params
+    site: Site | None = None
+
+
+@dataclass(slots=True)
+class Read:
+    """The program's own code has looked at these gradients, and may have kept a copy."""
+
+    params: Params
+
+
+@dataclass(slots=True)
+class Assign:
+    """The program's own code has put gradients here."""
+
+    params: Params
+
+
+@dataclass(slots=True)
+class Rescale:
+    params: Params
+    factor: float
+
+
+@dataclass(slots=True)
+class Unscale:
+    params: Params
+    scale: float
+    site: Site
+
+
+@dataclass(slots=True)
+class Clip:
+    params: Params
+    site: Site
+    limit: float = 1.0
+    by_norm: bool = True
+    norm: float | None = None
+
+
+@dataclass(slots=True)
+class Move:
+    """These weights have changed, and no optimizer did it."""
+
+    params: Params
+
+
+@dataclass(slots=True)
+class Forward:
+    """Where parameters took part in a computation; `returned` are those that a network's output needs."""
+
+    used: dict[Param, Site]
+    returned: Params = frozenset()
+    site: Site | None = None
+
+
+@dataclass(slots=True)
+class Tick:
+    """A scheduler has stepped; without a site, it has only been found."""
+
+    schedule: Schedule
+    site: Site | None = None
+
+
+@dataclass(slots=True)
+class Epoch:
+    """A pass over a DataLoader has had steps in it, or has run to its end after them."""
+
+    finished: bool
+
+
+@dataclass(slots=True)
+class Gone:
+    """The program has let go of this."""
+
+    thing: Param | Opt
+
+
+Event = Backward | Step | Clear | Read | Assign | Rescale | Unscale | Clip | Move | Forward | Tick | Epoch | Gone

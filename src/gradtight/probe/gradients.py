@@ -1,0 +1,175 @@
+"""What happens to each `.grad`: a backward writes it, or the program reads, clears or replaces it."""
+
+import math
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from gradtight.probe.events import Assign, Clear, Event, Param, Params, Read, Rescale
+from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight.probe.peeks import Peek, peek
+from gradtight.probe.registry import Registry, Slot, params_of
+from gradtight.probe.sites import Site, call_site
+from gradtight.probe.values import extremes
+
+_GRAD: Any = Tensor.grad
+gradient_of: Callable[[Any], Tensor | None] = _GRAD.__get__
+
+
+def _gradient(slot: Slot) -> Tensor | None:
+    tensor = slot.tensor()
+    return None if tensor is None else gradient_of(tensor)
+
+
+def _state(slot: Slot) -> tuple[int, int] | None:
+    gradient = _gradient(slot)
+    if gradient is None:
+        return None
+    # Private: the version counter, which every in-place operation on a tensor or its views raises.
+    return id(gradient), (getattr(gradient, "_local_tensor", gradient) if slot.opaque else gradient)._version
+
+
+class Gradients:
+    """Values are looked at only where the program's own code has fetched a `.grad`, or in a close look."""
+
+    def __init__(self, hooks: Hooks, registry: Registry, emit: Callable[[Event], object]) -> None:
+        self.busy = False
+        """Set while torch itself steps, clears, clips or unscales: its accesses are not the program's."""
+        self.close = False
+        self._registry = registry
+        self._emit = emit
+        self._touched: dict[Slot, None] = {}
+        self._site: Site | None = None
+        registry.on_new = self._adopt
+        hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
+
+    def settle(self, slots: Iterable[Slot]) -> None:
+        """Report what the program has done to these gradients, and to any that it has fetched."""
+        suspects = self._touched
+        for slot in slots:
+            if slot.mark is not None or slot.state != _state(slot):
+                suspects.setdefault(slot)
+        if suspects:
+            self._report(list(suspects))
+
+    def written(self, slots: Iterable[Slot]) -> list[Slot]:
+        """Those that the running backward has written so far."""
+        found = [slot for slot in slots if slot.state != _state(slot) or slot in self._touched]
+        self.accept(found)
+        return found
+
+    def accept(self, slots: Iterable[Slot]) -> None:
+        """Take these gradients as they are now: whatever changed them has been reported."""
+        for slot in slots:
+            slot.state = _state(slot)
+            slot.assigned = False
+            gradient = _gradient(slot) if slot.state and (self.close or slot.opaque) else None
+            slot.mark = None if gradient is None else extremes(gradient)
+
+    def after_backward(self, slots: list[Slot]) -> None:
+        """Hooks run inside a backward, and may have read or dropped what it wrote."""
+        if read := params_of(slot for slot in slots if slot.read or slot.always_read):
+            self._emit(Read(read))
+        if dropped := params_of(slot for slot in slots if slot.state is None):
+            self._emit(Clear(dropped))
+        for slot in slots if self._touched else ():
+            slot.read = False
+            self._touched.pop(slot, None)
+
+    def report_empty(self, slots: list[Slot]) -> None:
+        """Report those that code which counted as torch's own has cleared."""
+        if empty := params_of(s for s in slots if (g := _gradient(s)) is None or extremes(g) == (0, 0)):
+            self._emit(Clear(empty))
+
+    def _adopt(self, slot: Slot) -> None:
+        self.accept([slot])
+
+    def _attribute(self, hooks: Hooks) -> property:
+        @uncompiled
+        def get(parameter: nn.Parameter) -> Any:
+            gradient = gradient_of(parameter)
+            if not (is_dynamo_compiling() or self.busy or gradient is None):
+                hooks.run(self._fetched, parameter, gradient, sys._getframe(1))
+            return gradient
+
+        @uncompiled
+        def put(parameter: nn.Parameter, gradient: Tensor | None) -> None:
+            _GRAD.__set__(parameter, gradient)
+            if not (is_dynamo_compiling() or self.busy):
+                hooks.run(self._assigned, parameter)
+
+        return property(get, put, lambda parameter: put(parameter, None))
+
+    def _fetched(self, parameter: nn.Parameter, gradient: Tensor, frame: FrameType) -> None:
+        if (slot := self._registry.find(parameter)) and (intent := peek(frame)) is not Peek.TEST:
+            if slot not in self._touched and slot.mark is None:
+                slot.mark = extremes(gradient)
+            slot.read |= intent is Peek.READ
+            self._touch(slot, clearing=intent is Peek.WIPE)
+
+    def _assigned(self, parameter: nn.Parameter) -> None:
+        if slot := self._registry.find(parameter):
+            slot.assigned = True
+            self._touch(slot, clearing=gradient_of(parameter) is None)
+
+    def _touch(self, slot: Slot, clearing: bool) -> None:
+        self._touched[slot] = None
+        if clearing and self._site is None:
+            self._site = call_site()
+
+    def _report(self, slots: list[Slot]) -> None:
+        read = params_of(slot for slot in slots if slot.read)
+        factors = {slot.param: self._change(slot) for slot in slots}
+        site, self._site = self._site, None
+        self._touched.clear()
+        # Of a rewritten set, a scalar's gradient or an unchanged one only looks rescaled.
+        rewritten = any(factor is None or factor < 0 for factor in factors.values())
+        cleared = _where(factors, lambda factor: factor == 0)
+        changed = _where(factors, lambda factor: factor not in (0, 1))
+        if read:
+            self._emit(Read(read))
+        if gone := cleared | changed if rewritten else cleared:
+            self._emit(Clear(gone, site))
+        if changed and rewritten:
+            self._emit(Assign(changed))
+        elif changed:
+            self._emit(Rescale(changed, min(factors[param] or 1 for param in changed)))
+
+    def _change(self, slot: Slot) -> float | None:
+        """By what factor the gradient has changed; None if it is a new one."""
+        before, had, assigned, read = slot.mark, slot.state, slot.assigned, slot.read
+        gradient = _gradient(slot)
+        now = None if gradient is None else extremes(gradient)
+        slot.state, slot.read, slot.assigned = _state(slot), False, False
+        slot.mark = now if self.close or slot.opaque else None
+        if now is None:
+            return 1.0 if had is None else 0.0
+        if had is None or (assigned and not read):
+            return None
+        if now == (0, 0):
+            return None if assigned else 0.0
+        factor = None if before is None else _ratio(before, now)
+        if factor != 1 and not (read or assigned or slot.opaque):
+            # Changed through an alias that the program keeps, and through which it may read as well.
+            slot.opaque = slot.always_read = True
+            slot.mark = now
+        return factor
+
+
+def _where(factors: dict[Param, float | None], test: Callable[[float | None], bool]) -> Params:
+    return frozenset(param for param, factor in factors.items() if test(factor))
+
+
+def _ratio(before: tuple[float, float], after: tuple[float, float]) -> float | None:
+    if repr(before) == repr(after):  # NaN included
+        return 1.0
+    size = max(map(abs, before))
+    if not 0 < size < math.inf:
+        return None
+    factor = max(map(abs, after)) / size
+    same_shape = all(math.isclose(b * factor, a, rel_tol=1e-2) for b, a in zip(before, after, strict=True))
+    return factor if same_shape else None

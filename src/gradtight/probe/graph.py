@@ -1,0 +1,120 @@
+"""The structure of one backward's graph: what it reaches, in which order, and at what cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor
+
+from gradtight.probe.events import Cut, Graph, Opt
+from gradtight.probe.nodes import SITE, SUMS, TAPPED, Node, is_layer, is_leaf, operation, saved
+from gradtight.probe.reach import inputs_first, own_bits
+from gradtight.probe.registry import INPUT, Registry
+from gradtight.probe.sites import Site
+
+_FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign"})
+# With an optimizer for each tensor, their order says nothing and costs much.
+_MOST_OPTIMIZERS = 32
+
+
+class Walk:
+    """It holds the graph: keep it no longer than the backward."""
+
+    def __init__(self, losses: Iterable[Tensor], registry: Registry) -> None:
+        self.registry = registry
+        self.roots = [loss.grad_fn for loss in losses if loss.grad_fn]
+        self.edges = inputs_first(self.roots)
+        self.reach: dict[Node, int] = {}
+        self.weights: set[Node] = set()
+        """Nodes computed from parameters alone."""
+        self.age: dict[Node, int] = {}
+        for node, children in self.edges.items():
+            mask = own_bits(node, registry)
+            for child in children:
+                mask |= self.reach[child]
+            self.reach[node] = mask
+            if not (mask & INPUT or is_layer(node)) and self.weights.issuperset(children):
+                self.weights.add(node)
+            # Private: the order in which nodes were made. Each thread counts for itself, and autograd's
+            # own threads make a double backward's nodes, so a node counts as no older than its inputs.
+            own = -1 if is_leaf(node) else node._sequence_nr()
+            self.age[node] = max(own, max((self.age[child] for child in children), default=-1))
+        self.mask = 0
+        for root in self.roots:
+            self.mask |= self.reach[root]
+
+    def describe(self, site: Site) -> Graph:
+        owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
+        few = len(owners) <= _MOST_OPTIMIZERS
+        return Graph(
+            reached=self.registry.params(self.mask),
+            order=frozenset(self._order(owners)) if few and len(owners) > 1 else frozenset(),
+            on_data=not self.weights.issuperset(self.roots),
+            tapped=bool(self.mask & INPUT) or any(map(_is_tapped, self.edges)),
+            made=next((self.site_of(root) for root in self.roots), None),
+            flat={cut: self.registry.params(mask) for cut, mask in self._flat(site).items()},
+            work=self._work(owners) if few else {},
+        )
+
+    def site_of(self, node: Node) -> Site | None:
+        """Where the forward made this node. Of an operation made of several, only the last is marked."""
+        if SITE in node.metadata:
+            found: Site = node.metadata[SITE]
+            return found
+        later = [n for n in self.edges if self.age[n] > self.age[node] and SITE in n.metadata]
+        return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
+
+    def _order(self, owners: dict[Opt, int]) -> set[tuple[Opt, Opt]]:
+        pairs = set()
+        for node, children in self.edges.items():
+            if len(children) > 1 and node not in self.weights and operation(node) not in SUMS:
+                weights = data = 0
+                for child in children:
+                    if child in self.weights:
+                        weights |= self.reach[child]
+                    else:
+                        data |= self.reach[child]
+                if weights and data:
+                    first = [opt for opt, mask in owners.items() if mask & data and not mask & weights]
+                    pairs |= {(a, b) for a in first for b, mask in owners.items() if mask & weights}
+        return pairs
+
+    def _flat(self, site: Site) -> dict[Cut, int]:
+        flat = [node for node in self.edges if operation(node) in _FLAT]
+        if not flat:
+            return {}
+        passed = 0
+        for node in inputs_first(self.roots, lambda node: operation(node) in _FLAT):
+            passed |= own_bits(node, self.registry)
+        blocked = [node for node in flat if self.reach[node] & ~passed][:4]
+        return {Cut(operation(n).lower(), self.site_of(n) or site): self.reach[n] & ~passed for n in blocked}
+
+    def _work(self, owners: dict[Opt, int]) -> dict[frozenset[Opt], float]:
+        work: dict[frozenset[Opt], float] = defaultdict(float)
+        for node in self.edges:
+            if count := _multiplications(node):
+                factors = node.next_functions[1:] if operation(node) == "Addmm" else node.next_functions[:2]
+                for child, _ in factors:
+                    if child is not None:
+                        work[frozenset(o for o, mask in owners.items() if mask & self.reach[child])] += count
+        return dict(work)
+
+
+def _is_tapped(node: Node) -> bool:
+    return operation(node) == "BackwardHookFunction" or (not is_leaf(node) and TAPPED in node.metadata)
+
+
+def _multiplications(node: Node) -> float:
+    """What a matrix product or a convolution costs for the gradient of each of its two factors."""
+    name = operation(node)
+    if name not in ("Addmm", "Mm", "Convolution"):
+        return 0.0
+    # Private: nodes tell their shapes and arguments under these names only.
+    shape = node._input_metadata[0].shape
+    if name != "Convolution":
+        return float(math.prod(shape) * node._saved_mat2_sym_sizes[0])
+    weight = saved(node).get("weight")
+    if weight is None or not shape[1]:
+        return 0.0
+    spread = math.prod(node._saved_stride) if node._saved_transposed else 1
+    return float(math.prod(shape) * weight.numel() / shape[1] / spread)

@@ -1,0 +1,98 @@
+"""Watching a live program, and telling its training as a stream of events."""
+
+import gc
+import os
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradtight.probe.attention import Attention
+from gradtight.probe.backwards import watch_backwards
+from gradtight.probe.closeup import CloseUp
+from gradtight.probe.events import Event
+from gradtight.probe.gradients import Gradients
+from gradtight.probe.handling import Handling
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.origins import Origins
+from gradtight.probe.passes import Passes
+from gradtight.probe.registry import Registry
+from gradtight.probe.replicas import Replicas
+from gradtight.probe.schedulers import Schedulers
+from gradtight.probe.sites import call_site
+from gradtight.probe.steps import watch_steps
+from gradtight.probe.updates import Updates
+
+_MOST_ERRORS = 8
+
+
+class Observer:
+    """`sink` takes each event and says whether it was news. `stepped` is called as each step ends."""
+
+    def __init__(self, sink: Callable[[Event], bool], stepped: Callable[[], object]) -> None:
+        self.steps = 0
+        self.attention = Attention()
+        self._sink = sink
+        self._stepped = stepped
+        self._errors: dict[str, str] = {}
+        emit = self._emit
+        hooks = self._hooks = Hooks(self._failed)
+        registry = self._registry = Registry(Origins(hooks, lambda: self._closeup.depth.inside), emit)
+        closeup = CloseUp(hooks, registry, self.attention, emit)
+        self._closeup: CloseUp = closeup
+        gradients = Gradients(hooks, registry, emit)
+        passes = Passes(hooks, registry, gradients, closeup, self.attention, emit)
+        self.replicas = Replicas(hooks)
+        self._updates = Updates(registry, gradients, closeup, passes, self.replicas, emit, self._count)
+        self._schedulers = Schedulers(hooks, registry, emit, lambda: self.steps)
+        Handling(hooks, registry, gradients, passes, emit)
+        watch_backwards(hooks, passes)
+        watch_steps(hooks, self._updates)
+        hooks.around(Optimizer, "__init__", lambda optimizer, *_, **__: optimizer, self._optimizer_made)
+
+    def adopt_existing(self) -> None:
+        """Find the optimizers and schedulers that were made before the watching began."""
+        self._hooks.run(self._adopt)
+
+    def close(self) -> None:
+        self._closeup.tracer.wanted = False
+        self._hooks.close()
+
+    def unchecked(self) -> list[str]:
+        compiled = [f"{os.path.relpath(line.file)}:{line.number}" for line in self._closeup.tracer.compiled]
+        return [
+            *(f"the inside of the compiled call at {place}" for place in sorted(compiled)),
+            *(f"a probe failed, so findings may be missing: {error}" for error in self._errors.values()),
+        ]
+
+    def _adopt(self) -> None:
+        found = [thing for thing in gc.get_objects() if issubclass(type(thing), Optimizer | LRScheduler)]
+        for thing in found:
+            if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
+                self._registry.expect(thing, None)
+            elif isinstance(thing, LRScheduler) and "optimizer" in vars(thing):
+                self._schedulers.add(thing, thing.optimizer, None)
+        self._closeup.tracer.guard_compiler()
+
+    def _optimizer_made(self, optimizer: Optimizer, _: object, error: BaseException | None) -> None:
+        if error is None:
+            self._registry.expect(optimizer, call_site())
+            self._closeup.tracer.guard_compiler()
+
+    def _emit(self, event: Event) -> None:
+        if self._updates.pending:
+            self._updates.flush()
+        if self._sink(event):
+            self.attention.news()
+
+    def _count(self) -> None:
+        self.steps += 1
+        self._stepped()
+
+    def _failed(self, error: Exception) -> None:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = f"{Path(frame.filename).name}:{frame.lineno}"
+        if len(self._errors) < _MOST_ERRORS:
+            self._errors.setdefault(place, f"{type(error).__name__}: {error} ({place})")

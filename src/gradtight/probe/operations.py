@@ -1,0 +1,164 @@
+"""What each operation of a traced forward means for the gradient: a use, a cut, a sum, an edit."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtight.probe.backwards import scales_of
+from gradtight.probe.events import Culprit, Cut, Param
+from gradtight.probe.flows import Behind, Flow, Flows, merged, sources_of
+from gradtight.probe.nodes import OPERANDS, SITE, TAPPED
+from gradtight.probe.reach import reach
+from gradtight.probe.registry import HIDDEN, INPUT, Registry
+from gradtight.probe.sites import Site, call_site
+from gradtight.probe.terms import Operand
+from gradtight.probe.values import extremes, is_finite
+
+SCALED = "scaled"
+_ADDS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__", "stack"})
+_SUBTRACTS = frozenset({"sub", "sub_", "__sub__", "__rsub__", "__isub__", "rsub", "subtract"})
+_SCALINGS = frozenset({"mul", "mul_", "div", "div_", "true_divide", "__rdiv__", "normalize", "sign"})
+_EXITS = frozenset({"item", "__float__", "numpy", "__array__"})
+_OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_ENTRIES = frozenset({"tensor", "as_tensor", "new_tensor"})
+
+
+def tensors_in(values: Any, depth: int = 3) -> Iterator[Tensor]:
+    if isinstance(values, Tensor):
+        yield values
+    elif depth and isinstance(values, list | tuple | dict):
+        items = list(values.values()) if isinstance(values, dict) else values
+        if len(items) <= 16 or not isinstance(items[0], int | float | str):
+            for item in items:
+                yield from tensors_in(item, depth - 1)
+
+
+class Operations:
+    def __init__(self, registry: Registry, in_module: Callable[[], bool]) -> None:
+        self.flows = Flows()
+        self.used: dict[Param, Site] = {}
+        self.culprit: Culprit | None = None
+        self.call: Site | None = None
+        """Where the running network was called."""
+        self.scale = 1.0
+        """Of the last `autograd.grad` on a scaled loss."""
+        self._registry = registry
+        self._in_module = in_module
+        self._no_grad: Site | None = None
+
+    def saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if name == "_set_grad_enabled":
+            self._no_grad = None if args[0] else self._no_grad or call_site()
+        elif name in ("register_hook", "retain_grad") and args[0].grad_fn:
+            args[0].grad_fn.metadata[TAPPED] = True
+        elif name in _EXITS:
+            if flow := self._flow(name, [args[0]], cut=True):
+                self.flows.left_torch(result, Cut(name, call_site()), flow)
+        elif name == "broadcast_tensors":
+            for given, output in zip(tensors_in(args), result, strict=True):
+                self._computed(name, [given], [given], [output])
+        elif name in _ENTRIES and args and not (inputs := list(tensors_in(args[-1]))):
+            numbers = args[-1] if isinstance(args[-1], list | tuple) else [args[-1]]
+            self.flows.put(result, merged(map(self.flows.of_number, numbers[:16])))
+        elif outputs := list(tensors_in(args[0] if name == "__setitem__" else result)):
+            if name in _ENTRIES or name in _OF_FIRST or name == "autograd.grad":
+                inputs = list(tensors_in(args[-1 if name in _ENTRIES else 0])) if args else []
+            elif name.endswith("_like") or name.startswith("new_"):
+                return
+            else:
+                inputs = [*tensors_in(args), *tensors_in(kwargs)]
+            self._computed(name, args, inputs, outputs)
+
+    def _computed(self, name: str, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        node = next((output.grad_fn for output in outputs if output.grad_fn), None)
+        if node and SITE not in node.metadata:
+            node.metadata[SITE] = call_site()
+            if name in _ADDS or name in _SUBTRACTS:
+                node.metadata[OPERANDS] = self._operands(name, args, outputs[0])
+        if self._in_module() or (node and len(inputs) > 1):
+            for tensor in inputs:
+                if (slot := self._registry.find(tensor)) and slot.param not in self.used:
+                    self.used[slot.param] = call_site()
+        kept = node is not None or any(output.requires_grad and output is inputs[0] for output in outputs[:1] if inputs)
+        flow = self._rescaled(name, args, self._flow(name, inputs, cut=not kept), inputs, kept)
+        if name in _ADDS or name in _SUBTRACTS:
+            flow = merged([flow, *map(self.flows.of_number, args[:2])])
+        for output in outputs:
+            if not isinstance(output, nn.Parameter):
+                self.flows.put(output, flow)
+        if node and self.culprit is None and outputs[0].is_floating_point():
+            self._check(name, inputs, outputs[0])
+
+    def _flow(self, name: str, inputs: list[Tensor], cut: bool) -> Flow:
+        flows = [self.flows.of(tensor) for tensor in inputs]
+        for tensor in inputs:
+            if tensor.requires_grad:
+                if cut and (mask := self._live(tensor)):
+                    derivative = name in ("autograd.grad", "grad")
+                    sources = frozenset() if derivative else sources_of(tensor.grad_fn)
+                    flows.append({self._cut(name): Behind(mask, sources)})
+            elif (slot := self._registry.find(tensor)) and slot.param.owners:
+                outermost = self.call if self._in_module() and self.call else call_site()
+                flows.append({Cut("frozen", outermost): Behind(slot.bit)})
+        return merged(flows)
+
+    def _live(self, tensor: Tensor) -> int:
+        if tensor.grad_fn:
+            return reach(tensor.grad_fn, self._registry) & ~(INPUT | HIDDEN)
+        slot = self._registry.find(tensor)
+        return slot.bit if slot else 0
+
+    def _cut(self, name: str) -> Cut:
+        if torch.is_grad_enabled() or name in _EXITS:
+            return Cut(name.strip("_"), call_site())
+        return Cut("no_grad", self._no_grad or call_site())
+
+    def _operands(self, name: str, args: Sequence[Any], result: Tensor) -> list[Operand]:
+        sides = list(args[0] if name == "stack" else args[:2]) if args else []
+        operands = []
+        for side in sides:
+            if not isinstance(side, Tensor):
+                if flow := self.flows.of_number(side):
+                    operands.append(Operand(None, flow, float(side), False))
+                continue
+            node: Any = side.grad_fn
+            value = float(side.detach().real) if side.numel() == 1 else None
+            if side is result:  # added in place: what it was is one step back
+                node = node.next_functions[0][0]
+                if value is not None and len(sides) > 1:
+                    other = float(sides[1].detach() if isinstance(sides[1], Tensor) else sides[1])
+                    value = value - other if name in _ADDS else value + other
+            per_sample = name in _ADDS and side.ndim > 0 and side.numel() == len(side)
+            age = node._sequence_nr() if node else None
+            operands.append(Operand(age, dict(self.flows.of(side)), value, per_sample))
+        return operands
+
+    def _rescaled(self, name: str, args: Sequence[Any], flow: Flow, inputs: list[Tensor], kept: bool) -> Flow:
+        """Follow the AMP scale that a differentiable `autograd.grad` leaves in its result."""
+        if name == "autograd.grad" and kept and inputs[0].grad_fn:
+            if (scale := min(scales_of(inputs[0].grad_fn))) > 1:
+                self.scale = scale
+                return {**flow, Cut(SCALED, call_site()): Behind(INPUT)}
+        elif self.scale > 1 and any(cut.how == SCALED for cut in flow) and _unscales(name, args, self.scale):
+            return {cut: behind for cut, behind in flow.items() if cut.how != SCALED}
+        return flow
+
+    def _check(self, name: str, inputs: list[Tensor], output: Tensor) -> None:
+        low, high = extremes(output)
+        # -Inf alone is how masks are written.
+        bad = math.isnan(high) or high == math.inf or (low == -math.inf and name.startswith("log"))
+        if bad and all(is_finite(tensor) for tensor in inputs if tensor is not output):
+            self.culprit = Culprit(name.strip("_"), call_site(), in_backward=False)
+
+
+def _unscales(name: str, args: Sequence[Any], scale: float) -> bool:
+    if name not in _SCALINGS:
+        return name.startswith("_foreach")
+    numbers = [a for a in args if isinstance(a, int | float) or (isinstance(a, Tensor) and a.numel() == 1)]
+    constants = [abs(float(n)) for n in numbers if not getattr(n, "requires_grad", False)]
+    if name.startswith("mul"):
+        return any(constant * scale <= 100 for constant in constants)
+    return not constants or any(constant * 100 >= scale for constant in constants)

@@ -1,0 +1,139 @@
+"""Turning each backward pass into an event, with its graph and a sketch of its gradient in a close look."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from gradtight.probe.attention import Attention
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.closeup import CloseUp
+from gradtight.probe.culprits import Tripwire, is_singular
+from gradtight.probe.events import Backward, Culprit, Event, Graph, Sketch
+from gradtight.probe.gradients import Gradients, gradient_of
+from gradtight.probe.graph import Walk
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.nodes import operation
+from gradtight.probe.reach import inputs_first
+from gradtight.probe.registry import Registry, Slot, params_of
+from gradtight.probe.sites import Site
+from gradtight.probe.values import is_finite, sample
+
+_MOST_SITES = 1024
+_MOST_TRIPWIRES = 64
+
+
+class Passes:
+    def __init__(
+        self,
+        hooks: Hooks,
+        registry: Registry,
+        gradients: Gradients,
+        closeup: CloseUp,
+        attention: Attention,
+        emit: Callable[[Event], object],
+    ) -> None:
+        self._hooks = hooks
+        self._registry = registry
+        self._gradients = gradients
+        self._closeup = closeup
+        self._attention = attention
+        self._emit = emit
+        self._names: dict[Site, str | None] = {}
+        self._singular: dict[Site, list[tuple[str, Site | None]]] = {}
+        self._running: BackwardCall | None = None
+        self._graph: Graph | None = None
+        self._before: Sketch = {}
+        # What is needed to explain a non-finite gradient, for the last few passes.
+        self._evidence: list[tuple[list[Tensor], Culprit | None, Tripwire | None]] = []
+
+    def backward_begin(self, call: BackwardCall) -> None:
+        registry = self._registry
+        self._gradients.busy = False
+        registry.refresh()
+        if new := call.site not in self._names and len(self._names) < _MOST_SITES:
+            self._attention.news()
+        close = self._gradients.close = self._attention.close
+        walk = Walk(call.losses, registry) if close else None
+        if close:
+            for owner in list(registry.owners.values()):
+                if optimizer := owner.optimizer():
+                    registry.owner(optimizer)
+        if new:
+            self._names[call.site] = next(map(self._closeup.name().of, call.losses), None)
+        elif registry.has_unnamed:
+            self._closeup.name()
+        self._gradients.settle(registry.slots.values())
+        self._running = call
+        if walk:
+            self._graph = self._closeup.describe(walk, call)
+            self._before = _sketch(registry.slots_in(walk.mask))
+            self._closeup.compare_weights()
+        forward, self._closeup.operations.culprit = self._closeup.operations.culprit, None
+        losses = [loss.detach() for loss in call.losses if loss.numel() == 1]
+        self._evidence = [*self._evidence[-7:], (losses, forward, self._arm(call, walk))]
+
+    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
+        graph, before = self._graph, self._before
+        self._running, self._graph, self._before = None, None, {}
+        if tripwire := self._evidence[-1][2]:
+            tripwire.disarm()
+        if isinstance(error, RuntimeError) and graph is None:
+            graph = self._closeup.describe(Walk(call.losses, self._registry), call)
+        slots = self._gradients.written(self._registry.slots.values())
+        sketch = None
+        if graph:
+            sketch = _difference(_sketch(slots), before)
+            zero = {param for param, values in sketch.items() if not values.any()}
+            graph.flat = {cut: params & zero for cut, params in graph.flat.items() if params & zero}
+            for slot in slots:
+                # Private: torch has no public way to ask whether a tensor has hooks.
+                slot.always_read |= bool(getattr(slot.tensor(), "_backward_hooks", None))
+        self._report(call, slots, graph, sketch, failed=error is not None)
+        self._attention.count()
+
+    def catch_up(self, slots: list[Slot]) -> None:
+        """Report what has happened to these gradients, also from a hook in the middle of a backward."""
+        if self._running is None:
+            self._gradients.settle(slots)
+        elif written := self._gradients.written(slots):
+            self._report(self._running, written, None, None, failed=False)
+
+    def culprit(self) -> Culprit | None:
+        for losses, forward, tripwire in self._evidence:
+            if not all(map(is_finite, losses)):
+                return forward or (tripwire and tripwire.culprit()) or Culprit(None, None, in_backward=False)
+            if tripwire and (found := tripwire.culprit()):
+                return found
+        return None
+
+    def _report(
+        self, call: BackwardCall, slots: list[Slot], graph: Graph | None, sketch: Sketch | None, failed: bool
+    ) -> None:
+        written = params_of(slots)
+        self._emit(Backward(call.site, written, call.scales, self._names.get(call.site), graph, sketch, failed))
+        self._gradients.after_backward(slots)
+
+    def _arm(self, call: BackwardCall, walk: Walk | None) -> Tripwire | None:
+        """Between close looks, only a loss that is known to have a singular operation is walked."""
+        known = self._singular.get(call.site, [])
+        if walk is None and not 0 < len(known) <= _MOST_TRIPWIRES:
+            return None
+        order = walk.edges if walk else inputs_first(loss.grad_fn for loss in call.losses if loss.grad_fn)
+        nodes = [node for node in order if is_singular(node)][-4 * _MOST_TRIPWIRES :]
+        sites: list[Site | None] = [None] * len(nodes)
+        if [name for name, _ in known] == list(map(operation, nodes)):
+            sites = [site for _, site in known]
+        if walk and call.site in self._names:
+            sites = [site or walk.site_of(node) for node, site in zip(nodes, sites, strict=True)]
+            self._singular[call.site] = list(zip(map(operation, nodes), sites, strict=True))
+        return Tripwire(self._hooks, zip(nodes, sites, strict=True)) if nodes else None
+
+
+def _sketch(slots: list[Slot]) -> Sketch:
+    gradients = ((slot.param, gradient_of(tensor)) for slot in slots if (tensor := slot.tensor()) is not None)
+    samples = ((param, sample(gradient)) for param, gradient in gradients if gradient is not None)
+    return {param: values for param, values in samples if values is not None}
+
+
+def _difference(after: Sketch, before: Sketch) -> Sketch:
+    return {p: values - before[p] if p in before else values for p, values in after.items()}

@@ -1,0 +1,49 @@
+"""What the program is about to do with a `.grad` that it has just fetched."""
+
+import dis
+from enum import Enum
+from itertools import islice
+from types import CodeType, FrameType
+
+_WIPES = frozenset({"zero_", "fill_", "detach_", "requires_grad_"})
+_METADATA = frozenset({"shape", "dtype", "device", "is_sparse", "layout", "grad_fn", "requires_grad", "size"})
+_KEPT = 10_000
+
+
+class Peek(Enum):
+    TEST = "asks whether there is one, or what kind"
+    WIPE = "clears it"
+    READ = "may do anything"
+
+
+# Hashing a code object is slow, so the key has its id and the value keeps it alive.
+_known: dict[tuple[int, int], tuple[Peek, CodeType]] = {}
+
+
+def peek(frame: FrameType) -> Peek:
+    """Clearing by hand fetches `.grad` too, and must not pass for a use of the gradient."""
+    key = id(frame.f_code), frame.f_lasti
+    if key not in _known:
+        if len(_known) >= _KEPT:
+            _known.clear()
+        _known[key] = _classify(frame.f_code, frame.f_lasti), frame.f_code
+    return _known[key][0]
+
+
+def _classify(code: CodeType, offset: int) -> Peek:
+    later = (i for i in dis.get_instructions(code) if i.offset > offset and i.opname != "EXTENDED_ARG")
+    following = list(islice(later, 3))
+    if following and _attribute(following[0]) == "data":
+        del following[0]
+    if not following:
+        return Peek.READ
+    first = following[0]
+    if first.opname.endswith("_NONE") or _attribute(first) in _METADATA:
+        return Peek.TEST
+    if first.opname == "LOAD_CONST" and first.argval is None and following[1].opname == "IS_OP":
+        return Peek.TEST
+    return Peek.WIPE if _attribute(first) in _WIPES else Peek.READ
+
+
+def _attribute(instruction: dis.Instruction) -> str | None:
+    return str(instruction.argval) if instruction.opname in ("LOAD_ATTR", "LOAD_METHOD") else None

@@ -1,0 +1,37 @@
+"""`gradtight.audit()`: an audit of a `with` block, for notebooks and tests."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from gradtight.audit.auditor import Auditor
+from gradtight.audit.record import Report
+from gradtight.audit.silencing import Silencing
+from gradtight.report import terminal
+
+
+class BlockReport(Report):
+    """A report that prints as the command's does."""
+
+    def __repr__(self) -> str:
+        return terminal.render(self)
+
+
+@contextmanager
+def audited() -> Iterator[Report]:
+    silencing = Silencing.find(Path.cwd())
+    report = BlockReport()
+    auditor = Auditor()
+
+    def finish(error: BaseException | None) -> None:
+        auditor.observer.close()
+        vars(report).update(vars(auditor.report(error, complete=True)))
+        silencing.apply(report)
+
+    try:
+        auditor.observer.adopt_existing()
+        yield report
+    except BaseException as error:
+        finish(error)
+        raise
+    finish(None)
