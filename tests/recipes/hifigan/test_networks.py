@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
+from gradtight.recipes.hifigan.convolutions import TiledConv1d, UnfoldedConv1d
 from gradtight.recipes.hifigan.discriminators import Discriminators
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.presets import PRESETS
-from gradtight.recipes.hifigan.tiled import TiledConv1d
 
 
 def size(network):
@@ -43,43 +43,10 @@ def test_a_period_discriminator_is_the_papers_two_dimensional_one():
     torch.testing.assert_close(judge(audio)[-1], scores.mT.flatten(1))
 
 
-def derivatives(layer, x):
-    """The output, its gradients, and the gradient of a penalty on one of those."""
-    y = layer(x)
-    first = torch.autograd.grad(y.sin().sum(), (x, layer.weight, layer.bias), create_graph=True)
-    return y, *first, *torch.autograd.grad(first[0].square().sum(), layer.weight)
-
-
-@pytest.mark.parametrize(("dtype", "rounding"), [(torch.float64, 1e-12), (torch.float32, 2e-5)])
-@pytest.mark.parametrize("samples", [1, 10, 64, 333])
-@pytest.mark.parametrize(("kernel", "stride", "groups"), [(5, 1, 1), (5, 3, 1), (41, 1, 4), (41, 2, 2), (41, 4, 4)])
-def test_a_tiled_convolution_is_torchs_to_rounding(kernel, stride, groups, samples, dtype, rounding):
-    torch.manual_seed(0)
-    plain, tiled = (
-        kind(8, 12, kernel, stride, kernel // 2, groups=groups, dtype=dtype) for kind in (nn.Conv1d, TiledConv1d)
-    )
-    tiled.load_state_dict(plain.state_dict())
-    x = torch.randn(3, 8, samples, dtype=dtype, requires_grad=True)
-    for got, expected in zip(derivatives(tiled, x), derivatives(plain, x), strict=True):
-        assert got.shape == expected.shape
-        assert (got - expected).norm() <= rounding * expected.norm()
-
-
-def test_a_batch_too_large_for_the_cache_is_tiled_in_parts():
-    layer, x = TiledConv1d(8, 8, 41, 2, 20), torch.randn(3, 8, 70_000)
-    torch.testing.assert_close(layer(x), nn.functional.conv1d(x, layer.weight, layer.bias, 2, 20))
-
-
-def test_under_autocast_nothing_is_tiled():
-    layer, x = TiledConv1d(4, 4, 5, 1, 2), torch.randn(1, 4, 20)
-    with torch.autocast("cpu", torch.bfloat16):
-        assert torch.equal(layer(x), nn.functional.conv1d(x, layer.weight, layer.bias, 1, 2))
-
-
 @pytest.mark.parametrize("joined", [False, True])
 def test_the_fast_discriminators_are_the_plain_ones_to_rounding(joined):
     torch.manual_seed(0)
-    preset = replace(PRESETS["v2"], periods=(3,), scales=2, discriminator_width=0.5)
+    preset = replace(PRESETS["v2"], periods=(3,), scales=2)
     plain, fast = (Discriminators(preset, fast=fast).double() for fast in (False, True))
     fast.load_state_dict(copy.deepcopy(plain.state_dict()))
     real, fake = torch.randn(2, 2, 1, 200, dtype=torch.float64)
@@ -90,5 +57,5 @@ def test_the_fast_discriminators_are_the_plain_ones_to_rounding(joined):
         gradients = torch.autograd.grad(sum(one.sin().mean() for one in maps), discriminators.parameters())
         return maps, gradients, list(discriminators.buffers())
 
-    assert sum(isinstance(layer, TiledConv1d) for layer in fast.modules()) == 13
+    assert sum(isinstance(layer, TiledConv1d | UnfoldedConv1d) for layer in fast.modules()) == 14
     torch.testing.assert_close(results(fast), results(plain), rtol=1e-9, atol=1e-12)

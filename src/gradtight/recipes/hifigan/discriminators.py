@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
+from gradtight.recipes.hifigan.convolutions import fastest
 from gradtight.recipes.hifigan.generator import SLOPE
 from gradtight.recipes.hifigan.presets import Preset
-from gradtight.recipes.hifigan.tiled import TiledConv1d
 
 # One discriminator's view of some audio: the output of every layer, with the scores last.
 Maps = list[Tensor]
@@ -81,8 +81,7 @@ class _Discriminator(nn.Module):
         for channels, kernel, stride, groups in layers:
             outputs = round(channels * width)
             groups = min(groups, max(1, inputs // _SMALLEST_GROUP))
-            heavy = inputs >= (64 if kernel > 5 else 512)  # in narrower layers the transforms cost more
-            kind = TiledConv1d if fast and heavy else nn.Conv1d
+            kind = fastest(inputs, kernel, stride) if fast else nn.Conv1d
             self.layers.append(norm(kind(inputs, outputs, kernel, stride, kernel // 2, groups=groups)))
             inputs = outputs
         self.head = norm(nn.Conv1d(inputs, 1, 3, padding=1))

@@ -1,8 +1,7 @@
-"""A convolution that does fewer multiplications, for the discriminators' heavy layers on a CPU.
+"""Faster ways for a CPU to compute the discriminators' heavy layers.
 
-The signal is cut into overlapping tiles. Tiles and kernels go through a linear transform after which
-convolving is multiplying point by point, so that summing over channels is one batched matrix product.
-Every step is an ordinary torch operation: gradients of any order come from autograd.
+Each equals `nn.Conv1d` to rounding, given an odd kernel, `padding=kernel // 2`, a bias and no dilation. Every step
+is an ordinary torch operation, so gradients of any order come from autograd.
 """
 
 import math
@@ -16,15 +15,44 @@ from torch import Tensor, nn
 _ELEMENTS_AT_ONCE = 1 << 20
 
 
-class TiledConv1d(nn.Conv1d):
-    """`nn.Conv1d` to rounding, given an odd kernel, `padding=kernel // 2`, a bias and no dilation."""
+def fastest(inputs: int, kernel: int, stride: int) -> type[nn.Conv1d]:
+    """The class for a layer, as measured on the paper's sizes. In narrow layers rearranging costs too much."""
+    if kernel > 5:
+        return TiledConv1d if inputs >= 64 else nn.Conv1d
+    if inputs >= 512:
+        return TiledConv1d if stride == 1 else UnfoldedConv1d
+    return nn.Conv1d
+
+
+def _best_left_to_torch(input: Tensor) -> bool:
+    """GPU libraries choose among such algorithms themselves, and 16 bits are too few for the transforms."""
+    return not input.is_cpu or torch.is_autocast_enabled("cpu")
+
+
+class UnfoldedConv1d(nn.Conv1d):
+    """One matrix product for the whole batch, where torch's kernel is slow on many short rows. Not for groups."""
 
     def forward(self, input: Tensor) -> Tensor:
-        # GPU libraries choose among such algorithms themselves, and 16 bits are too few for the transforms.
-        if not input.is_cpu or torch.is_autocast_enabled("cpu"):
+        if _best_left_to_torch(input):
+            return super().forward(input)
+        (kernel,), (stride,) = self.kernel_size, self.stride
+        windows = nn.functional.pad(input, (kernel // 2, kernel // 2)).unfold(2, kernel, stride)
+        return nn.functional.linear(windows.transpose(1, 2).flatten(2), self.weight.flatten(1), self.bias).mT
+
+
+class TiledConv1d(nn.Conv1d):
+    """Fewer multiplications, by cutting the signal into overlapping tiles.
+
+    Tiles and kernels go through a linear transform after which convolving is multiplying point by point, so that
+    summing over channels is one batched matrix product.
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        if _best_left_to_torch(input):
             return super().forward(input)
         taps = math.ceil(self.kernel_size[0] / self.stride[0])
-        transforms = _toom_cook(taps, outputs=4) if taps <= 5 else _fourier(taps, outputs=32)
+        # Longer tiles need fewer products, but make the transformed kernels larger.
+        transforms = _toom_cook(taps, outputs=3) if taps <= 5 else _fourier(taps, outputs=16 if taps <= 16 else 32)
         transforms = _Transforms(*(matrix.to(input.dtype) for matrix in transforms))
         kernels = self._transformed_kernels(transforms.kernel)
         # Each part reads all the kernels, so a part is never smaller than they are.
@@ -67,7 +95,7 @@ class _Transforms(NamedTuple):
 def _toom_cook(taps: int, outputs: int) -> _Transforms:
     """Winograd's minimal filtering: polynomials multiply by their values at a few points and infinity."""
     span = outputs + taps - 1
-    points = torch.tensor([0, 1, -1, 2, -2, 0.5, -0.5][: span - 1], dtype=torch.float64)
+    points = torch.tensor([0, 1, -1, 2, -2, 0.5][: span - 1], dtype=torch.float64)
 
     def evaluation(terms: int) -> Tensor:
         return torch.cat([torch.vander(points, terms, increasing=True), torch.eye(terms)[-1:]])
