@@ -32,8 +32,8 @@ def assert_same_training(run_a: Callable[[], object], run_b: Callable[[], object
         if not (trace.open_trace(a).steps or trace.open_trace(b).steps):
             raise AssertionError("neither run took an optimizer step in this process")
         comparison = compare(a, b, rtol=rtol)
-    text = diff_text(comparison, *(getattr(run, "__name__", type(run).__name__) for run in (run_a, run_b)))
+    name_a, name_b = (getattr(run, "__name__", type(run).__name__) for run in (run_a, run_b))
     if not comparison.same:
-        raise AssertionError(f"the runs train differently\n{text}")
+        raise AssertionError(f"the runs train differently\n{diff_text(comparison, name_a, name_b)}")
     if comparison.unchecked:
         warnings.warn(f"unchecked: {'; '.join(comparison.unchecked)}", GradtightWarning, stacklevel=2)

@@ -37,7 +37,7 @@ def test_from_scripts_to_a_report(capfd):
     assert main(["record", "--out", "b.trace", "--steps", "6", "-m", "train", "--drop"]) == 0
     assert "recorded 6 steps in b.trace" in capfd.readouterr().err
     assert main(["diff", "a.trace", "a.trace"]) == 0
-    assert "same: 6 steps agree bit for bit" in capfd.readouterr().out
+    assert "same: 6 steps, bit for bit" in capfd.readouterr().out
 
     assert main(["diff", "a.trace", "b.trace", "--json", "diff.json"]) == 1
     text = capfd.readouterr().out

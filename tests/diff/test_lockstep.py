@@ -12,10 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from gradtight.diff import frames, trace
 from gradtight.diff.compare import compare
 from gradtight.diff.recorder import Recorder
-from tests.diff.runs import batches, network
+from tests.diff.runs import batches, network, regression
 from tests.ranks import on_ranks
 
-KINDS = ("ddp", "fsdp", "summed", "reordered")
+KINDS = ("ddp", "fsdp", "summed", "reordered", "bypassed")
 
 
 def train(kind, rank, world_size):
@@ -23,7 +23,7 @@ def train(kind, rank, world_size):
     model = network(8, 24, 3)
     if kind == "fsdp":
         fully_shard(model, mesh=init_device_mesh("cpu", (world_size,)))
-    elif kind != "single":
+    elif kind not in ("single", "bypassed"):
         model = DistributedDataParallel(model)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step, batch in enumerate(batches()):
@@ -74,3 +74,24 @@ def test_a_sum_for_a_mean_is_named_as_the_world_size(traces):
 def test_the_rank_with_the_earliest_stage_is_named(traces):
     first = compare(traces / "ddp", traces / "reordered").first
     assert (first.step, first.stage, first.rank) == (4, "input", 1)
+
+
+def test_a_gradient_that_was_not_reduced_is_named(traces):
+    assert "the ranks of b do not agree" in compare(traces / "single", traces / "bypassed").first.message
+
+
+def test_trainings_in_turn_are_paired_in_turn(tmp_path):
+    def sweep(name, *runs):
+        frames.create(tmp_path / name)
+        for run in runs:
+            recorder = Recorder(tmp_path / name)
+            run()
+            recorder.finish()
+        trace.close(tmp_path / name)
+        return tmp_path / name
+
+    a = sweep("a", regression(), regression())
+    first = compare(a, sweep("b", regression(), regression({"loss": torch.neg}))).first
+    assert (first.process, first.step, first.stage) == (1, 3, "loss")
+    first = compare(a, sweep("b", regression())).first
+    assert (first.process, first.step, first.stage) == (1, 0, "schedule")

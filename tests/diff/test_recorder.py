@@ -194,3 +194,30 @@ def test_a_trace_takes_under_100_bytes_a_tensor_a_step(tmp_path, layers, clamped
     run = regression({"weights": clamp} if clamped else {}, None, steps=60, build=lambda: network(*[8] * layers, 3))
     record(run, tmp_path / "trace")
     assert (tmp_path / "trace").stat().st_size / 60 / (2 * layers) < 100
+
+
+class Unbroken(torch.optim.Optimizer):
+    """Unlike torch's own, it compiles without a graph break."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.sub_(parameter.grad, alpha=0.1)
+
+
+def test_a_compiled_step_is_recorded_or_else_unchecked(diff):
+    def compiled(loss, optimizer, _):
+        loss().backward()
+        torch.compile(lambda: optimizer.step(), backend="eager")()
+
+    def beside_another(loss, optimizer, scaler):
+        compiled(loss, optimizer, scaler)
+        torch.optim.SGD([torch.zeros(1)]).step()
+
+    comparison = diff(loop(plain), loop(compiled))
+    assert (comparison.first, comparison.unchecked) == (None, [])
+    hidden = loop(beside_another, Unbroken)
+    assert "compiled into a larger graph" in diff(hidden, hidden).unchecked[0]

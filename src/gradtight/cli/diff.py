@@ -1,6 +1,7 @@
 """`gradtight diff`: say where two traces part."""
 
 import argparse
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from gradtight.diff.compare import compare
 from gradtight.errors import GradtightError
 from gradtight.report.diff_json import diff_json
 from gradtight.report.diff_text import diff_text
+from gradtight.report.style import wants_colour
 
 
 def add_to(commands: Any) -> None:
@@ -16,7 +18,7 @@ def add_to(commands: Any) -> None:
         "diff",
         help="find the first step and tensor at which two traces differ",
         description="Compare two traces that `gradtight record` wrote, and explain their first difference.",
-        epilog="Exit status: 0 same; 1 different; 2 an unreadable trace, or wrong usage.",
+        epilog="exit status: 0 same; 1 different; 2 an unreadable trace, or wrong usage.",
     )
     parser.add_argument("a", type=Path, help="the trace of the first run")
     parser.add_argument("b", type=Path, help="the trace of the second run")
@@ -34,7 +36,7 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     comparison = compare(options.a, options.b, rtol=options.rtol, steps=options.steps)
-    print(diff_text(comparison, str(options.a), str(options.b)))
+    print(diff_text(comparison, str(options.a), str(options.b), wants_colour(sys.stdout)))
     if options.json:
         _write(options.json, diff_json(comparison), traces=(options.a, options.b))
     return 0 if comparison.same else 1

@@ -19,7 +19,7 @@ def add_to(commands: Any) -> None:
         "record",
         help="run a training program and write a trace for diff",
         description="Run a training program, unchanged, and write fingerprints of each optimizer step.",
-        epilog="Exit status: 0 recorded; 2 wrong usage; 3 the program failed, or no step was recorded.",
+        epilog="exit status: 0 recorded; 2 wrong usage; 3 the program failed, or no step was recorded.",
     )
     parser.add_argument("-o", "--out", type=Path, required=True, metavar="TRACE", help="the file to write")
     program.add_to(parser)
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     if ending == "failed":
         problems.append(f"the program failed with status {outcome.returncode}")
     if not recorded.steps:
-        problems.append("no optimizer step was seen (a compiled step is not, nor a process that drops PYTHONPATH)")
+        problems.append("no optimizer step was seen (a command that sets PYTHONPATH must keep what is in it)")
     ranks = max(map(len, recorded.jobs), default=1)
     summary = count(recorded.steps, "step") + (f" of {ranks} ranks" if ranks > 1 else "")
     for line in [*problems, f"recorded {summary} in {options.out}"]:

@@ -105,7 +105,8 @@ def _inputs(described: list[Any], data: bytes) -> Iterator[Input]:
 
 
 def _layout(fields: dict[str, Any]) -> Layout:
-    return Layout(**fields | {"shapes": [tuple(shape) for shape in fields["shapes"]]})
+    fields["shapes"] = [tuple(shape) for shape in fields["shapes"]]
+    return Layout(**fields)
 
 
 def _line(fields: list[Any] | None) -> Line | None:

@@ -49,13 +49,16 @@ def append(path: Path, frame: Frame) -> None:
     data = HEADER.pack(fields, zlib.crc32(fields) & 0xFFFF) + frame.payload
     # One unbuffered write in append mode: ranks do not interleave, and a kill loses no finished step.
     with path.open("ab", buffering=0) as file:
-        if file.write(data) != len(data):
+        if (written := file.write(data)) != len(data):
+            file.truncate(file.tell() - written)
             raise OSError(f"the disk that holds {path} is full")
 
 
 def read(path: Path, stream: int | None = None) -> Iterator[Frame]:
     """The whole frames of one stream, or of all, up to the end of the file or the cut."""
     try:
+        if path.exists() and not path.is_file():
+            raise GradtightError(f"cannot read {path}: a trace is a plain file, not a folder or a pipe")
         with path.open("rb") as file:
             _check_signature(path, file)
             yield from _frames(path, file, stream)

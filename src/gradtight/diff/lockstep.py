@@ -59,7 +59,7 @@ class Lockstep:
             step = steps[run].get(self.partner(run, rank))
             if step is None:
                 return None
-            sides.append(memory.side(run, step, job[0].world_size))
+            sides.append(memory.side(run, step, job[0].world_size, list(steps[run].values())))
         a, b = sides
         return Pair(index, a, b, match_parameters(a, b), self._rtol, self._note, memory)
 

@@ -31,6 +31,8 @@ class Side:
     backwards: list[Backward]
     """Those of this step or, where one backward feeds several steps, the latest before it."""
     world_size: int
+    replicas: list[Step]
+    """This step on each rank of the run."""
 
     def locate(self, role: str, line: Line | None) -> list[Location]:
         return [Location(self.name, *line, role)] if line else []
@@ -91,9 +93,9 @@ class Memory:
     from_zero: set[tuple[str, str]] = field(default_factory=set)
     """Those that were all zeros, and so hold nothing but their updates."""
 
-    def side(self, name: str, step: Step, world_size: int) -> Side:
+    def side(self, name: str, step: Step, world_size: int, replicas: list[Step]) -> Side:
         self.backwards[name] = step.backwards or self.backwards.get(name, [])
-        return Side(name, step, self.pasts.get(step.layout), self.backwards[name], world_size)
+        return Side(name, step, self.pasts.get(step.layout), self.backwards[name], world_size, replicas)
 
     def remember(self, pair: Pair) -> None:
         for mine, other in (pair.sides, pair.sides[::-1]):

@@ -1,5 +1,6 @@
 """Turn the probes' events into the steps of a trace."""
 
+import os
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtight.diff import frames, trace
+from gradtight.diff.compiled import CompiledSteps
 from gradtight.diff.fingerprint import Fingerprint
 from gradtight.diff.optimizers import Known, Optimizers, gradient_of, parameters_of, settings_of, value_of
 from gradtight.diff.sketching import fingerprints, hashes
@@ -31,6 +33,7 @@ class Recorder:
     def __init__(self, path: Path, process: Process | None = None) -> None:
         self._path = path
         self._process = process
+        self._pid = os.getpid()
         self._started = time.time_ns()
         self._writer: StreamWriter | None = None
         self._error: Exception | None = None
@@ -39,6 +42,7 @@ class Recorder:
         self._optimizers = Optimizers()
         self._open: tuple[StepCall, Known, Step] | None = None
         self._hooks = Hooks(failed=self._missed)
+        self._compiled = CompiledSteps(self._hooks)
         self._skips = Skips(self._hooks, self._skipped)
         watch_steps(self._hooks, self)
         watch_backwards(self._hooks, self._window)
@@ -78,6 +82,8 @@ class Recorder:
     def _read(self, call: StepCall) -> None:
         known = self._optimizers.look_up(call.optimizer)
         parameters = parameters_of(call.optimizer)
+        if self._compiled.missed:
+            self._window.unchecked["the steps of an optimizer that is compiled into a larger graph"] = None
         step = Step(
             layout=known.layout,
             at=line_of(call.site),
@@ -125,7 +131,8 @@ class Recorder:
         _, known, step = self._open
         known.updates = fingerprints(map(value_of, parameters_of(call.optimizer)))
         # After an error the tensors are still read, as the other ranks wait for this one to gather them.
-        if self._error is None:
+        # A forked copy of this recorder must not write into the stream of its parent.
+        if self._error is None and os.getpid() == self._pid:
             self._writer = self._writer or self._new_writer()
             self._writer.write(replace(step, updates=known.updates))
             self._written += 1

@@ -7,7 +7,7 @@ place. A result depends on the values in their logical order, not on strides, de
 
 import hashlib
 from collections.abc import Iterable
-from functools import lru_cache
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -20,7 +20,7 @@ WIDTH = 509
 # A block stays in the cache of a CPU. Elsewhere, few launches matter more.
 CPU_BLOCK_ROWS = 512
 DEVICE_BLOCK_ROWS = 16_384
-# These do not fit 32-bit floats, so their own bits are hashed.
+# These do not fit 32-bit floats, so their own bits are hashed, 16 at a time.
 WIDE = (torch.float64, torch.int32, torch.int64)
 CPU = torch.device("cpu")
 
@@ -40,6 +40,7 @@ def hashes(tensors: Iterable[Tensor]) -> list[int]:
     return _summarise(tensors, project=False)[0]
 
 
+@torch.no_grad()
 def sample_hash(batch: Tensor) -> int:
     """A sum of one hash for each sample: the same in any order, and additive over parts of a batch."""
     if batch.numel() == 0:
@@ -53,34 +54,29 @@ def sample_hash(batch: Tensor) -> int:
 class _Rows:
     """Collects tensors of one device, and keeps a hash, a norm and projections of each row that they fill."""
 
-    def __init__(self, device: torch.device, rows: int, project: bool) -> None:
-        self.block = torch.empty(rows * WIDTH, dtype=torch.float32, device=device)
-        self.scratch = torch.empty(rows, WIDTH, dtype=torch.int32, device=device)
+    def __init__(self, device: torch.device, project: bool) -> None:
+        self.room = WIDTH * (CPU_BLOCK_ROWS if device == CPU else DEVICE_BLOCK_ROWS)
         self.keys = _keys("column", WIDTH, device)
+        self.paddings = _paddings(device)
         self.project = project
+        self.pieces: list[Tensor] = []
         self.filled = 0
         self.lengths: list[int] = []
         self.hashes: list[Tensor] = []
         self.sums: list[Tensor] = []
 
     def add(self, flat: Tensor) -> int:
-        """Take 32-bit floats, or words that are only to be hashed. Returns their place in the results."""
-        done, count, room = 0, flat.numel(), self.block.numel()
+        """Take a tensor, and return its place in the results."""
+        done, count = 0, flat.numel()
         while done < count:
-            size = min(count - done, room - self.filled)
-            part = flat if size == count else flat[done : done + size]
-            target = self.block[self.filled : self.filled + size]
-            if flat.dtype == torch.int32:
-                target.view(torch.int32).copy_(part)
-            else:
-                # Adding zero turns -0.0 into 0.0, which differ only by how a gradient was cleared.
-                torch.add(part, 0.0, out=target)
+            size = min(count - done, self.room - self.filled)
+            piece = flat if size == count else flat[done : done + size]
+            self.pieces.append(piece if piece.dtype == torch.float32 else piece.float())
+            if padding := -size % WIDTH:
+                self.pieces.append(self.paddings[padding])
             done += size
-            self.filled += size
-            if padding := -self.filled % WIDTH:
-                self.block[self.filled : self.filled + padding].zero_()
-                self.filled += padding
-            if self.filled == room:
+            self.filled += size + padding
+            if self.filled == self.room:
                 self._reduce_block()
         self.lengths.append(-(-count // WIDTH))
         return len(self.lengths) - 1
@@ -104,10 +100,12 @@ class _Rows:
         return hashes.tolist(), sums.T.float().tolist()
 
     def _reduce_block(self) -> None:
-        rows = self.block[: self.filled].view(-1, WIDTH)
+        block = torch.cat(self.pieces) if len(self.pieces) > 1 else (self.pieces or self.paddings)[0]
+        # Adding zero turns -0.0 into 0.0, which differ only by how a gradient was cleared.
+        rows = (block + 0.0).view(-1, WIDTH)
         words = rows.view(torch.int32)
         # A product that wraps forgets high bits, so they are folded into the low ones first.
-        folded = torch.bitwise_right_shift(words, 16, out=self.scratch[: len(rows)]).add_(words)
+        folded = (words >> 16).add_(words)
         self.hashes.append(folded.mul_(self.keys.multipliers).sum(1, dtype=torch.int32))
         if self.project:
             sums = rows.new_empty(1 + PROJECTIONS, len(rows))
@@ -115,7 +113,7 @@ class _Rows:
             # Autocast leaves a call with `out` alone.
             torch.mm(self.keys.weights, rows.T, out=sums[1:])
             self.sums.append(sums)
-        self.filled = 0
+        self.pieces, self.filled = [], 0
 
 
 @torch.no_grad()
@@ -126,15 +124,16 @@ def _summarise(tensors: Iterable[Tensor], project: bool) -> tuple[list[int], lis
         flat = _flat(tensor)
         device = flat.device
         if device not in devices:
-            devices[device] = _Rows(device, CPU_BLOCK_ROWS if device == CPU else DEVICE_BLOCK_ROWS, project)
-        values = devices[device].add(flat.float())
-        places.append((device, devices[device].add(_words(flat)) if flat.dtype in WIDE else values, values))
+            devices[device] = _Rows(device, project)
+        bits = values = devices[device].add(flat)
+        if flat.dtype in WIDE:
+            bits = devices[device].add(_words(flat).view(torch.int16))
+        places.append((device, bits, values))
     results = {device: rows.results() for device, rows in devices.items()}
     return [results[d][0][i] for d, i, _ in places], [results[d][1][i] for d, _, i in places]
 
 
 def _flat(tensor: Tensor) -> Tensor:
-    tensor = tensor.detach()
     if hasattr(tensor, "full_tensor"):
         # A sharded tensor. Every rank is watched and gets here at the same step, so all join the gather.
         tensor = tensor.full_tensor()
@@ -142,7 +141,7 @@ def _flat(tensor: Tensor) -> Tensor:
         tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
-    return tensor.reshape(-1)
+    return tensor.flatten()
 
 
 def _words(flat: Tensor) -> Tensor:
@@ -156,7 +155,13 @@ def _scramble(words: Tensor) -> Tensor:
     return words ^ ((words >> 16) & 0xFFFF)
 
 
-@lru_cache(maxsize=64)
+@cache
+def _paddings(device: torch.device) -> list[Tensor]:
+    zeros = torch.zeros(WIDTH, dtype=torch.float32, device=device)
+    return [zeros[:length] for length in range(WIDTH)]
+
+
+@cache
 def _keys(kind: str, count: int, device: torch.device) -> _Keys:
     """Constants of the trace format, the same for each place whatever `count` is.
 

@@ -3,44 +3,55 @@
 from pathlib import Path
 
 from gradtight.diff.comparison import Comparison, Difference, Location
+from gradtight.diff.growth import LARGEST_GAP
 from gradtight.diff.wording import count, share, some
+from gradtight.report.style import paint, plain
 
 MOST_LINES_PER_RUN = 4
 
 
-def diff_text(comparison: Comparison, a: str, b: str) -> str:
+def diff_text(comparison: Comparison, a: str, b: str, colour: bool = False) -> str:
     first = comparison.first
-    lines = [f"a: {a}", f"b: {b}", ""]
-    lines += _different(first, comparison) if first else [_same(comparison)]
-    if comparison.unchecked:
-        lines += ["", "unchecked:", *(f"  {sentence}" for sentence in comparison.unchecked)]
+    lines = [plain(f"a: {a}"), plain(f"b: {b}"), ""]
+    if first:
+        lines += [*_headline(first, colour), *_places(first.locations, colour), *_extent(first, comparison)]
+    else:
+        lines.append(paint(_same(comparison), "clean", colour))
+    lines += [paint("unchecked:", "note", colour) + plain(f" {what}") for what in comparison.unchecked]
     return "\n".join(lines)
 
 
 def _same(comparison: Comparison) -> str:
     how = f"within rtol {comparison.rtol:g}" if comparison.rtol else "bit for bit"
     but = ", except for what is unchecked" if comparison.unchecked else ""
-    return f"same: {count(comparison.steps['compared'], 'step')} agree {how}{but}"
+    return f"same: {count(comparison.steps['compared'], 'step')}, {how}{but}"
 
 
-def _different(first: Difference, comparison: Comparison) -> list[str]:
+def _headline(first: Difference, colour: bool) -> list[str]:
     where = [f"step {first.step}", first.optimizer]
     where += [f"rank {first.rank}"] if first.rank else []
     where += [f"process {first.process}"] if first.process else []
-    lines = [f"different[{first.stage}]: {', '.join(where)}", f"  {first.message}", *_places(first.locations)]
-    if len(first.parameters) > 1:
-        lines.append(f"  parameters: {some(first.parameters)}")
-    if comparison.growth:
-        marks = ", ".join(f"{share(gap)} after step {step:,}" for step, gap in comparison.growth)
-        lines.append(f"  gap of the weights: {marks}")
-    return lines
+    title = paint(f"different[{first.stage}]", "error", colour) + paint(f": {', '.join(where)}", "bold", colour)
+    return [title, *(plain(f"  {clause}") for clause in first.message.split("; "))]
 
 
-def _places(locations: list[Location]) -> list[str]:
-    shown = [place for run in "ab" for place in [p for p in locations if p.run == run][:MOST_LINES_PER_RUN]]
-    labels = [f"{_short(place.file)}:{place.line}" for place in shown]
+def _places(locations: list[Location], colour: bool) -> list[str]:
+    once = {(place.run, place.file, place.line): place for place in locations}.values()
+    shown = [place for run in "ab" for place in [p for p in once if p.run == run][:MOST_LINES_PER_RUN]]
+    labels = [f"{place.run}  {_short(place.file)}:{place.line}" for place in shown]
     width = max(map(len, labels), default=0)
-    return [f"  {p.run}  {label:<{width}}  {p.source}".rstrip() for p, label in zip(shown, labels, strict=True)]
+    return [
+        f"  {paint(label.ljust(width), 'dim', colour)}  {plain(place.source)}".rstrip()
+        for place, label in zip(shown, labels, strict=True)
+    ]
+
+
+def _extent(first: Difference, comparison: Comparison) -> list[str]:
+    lines = [plain(f"  parameters: {some(first.parameters)}")] if len(first.parameters) > 1 else []
+    marks = [
+        f"{share(gap) if gap < LARGEST_GAP else 'not finite'} after step {step:,}" for step, gap in comparison.growth
+    ]
+    return lines + ([f"  gap of the weights: {', '.join(marks)}"] if marks else [])
 
 
 def _short(file: str) -> str:

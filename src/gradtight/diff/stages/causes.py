@@ -20,6 +20,7 @@ def find_cause(pair: Pair, differing: list[Match], factor: float | None) -> Caus
         _skipped(pair)
         or _scale(pair.b, pair.a)
         or _scale(pair.a, pair.b)
+        or _unreduced(pair, differing[0])
         or _left_over(pair, differing)
         or _clipping(pair)
         or Cause(_ranks(pair, factor) or _calls(pair, factor), [])
@@ -67,6 +68,17 @@ def _scale(side: Side, other: Side) -> Cause | None:
 def _net_scales(side: Side) -> set[float]:
     divisor = math.prod(unscale.amount for unscale in _done(side, "unscale"))
     return {call.scale / divisor for call in side.backwards} if divisor else set()
+
+
+def _unreduced(pair: Pair, match: Match) -> Cause | None:
+    drifting = []
+    for side, index in zip(pair.sides, match, strict=True):
+        alike = [step.gradients[index] for step in side.replicas if step.layout.shapes == side.step.layout.shapes]
+        if len({gradient and gradient.hash for gradient in alike}) > 1:
+            drifting.append(side.name)
+    if len(drifting) != 1:
+        return None
+    return Cause(f"the ranks of {drifting[0]} do not agree on it, so it was not reduced over them", [])
 
 
 def _left_over(pair: Pair, differing: list[Match]) -> Cause | None:

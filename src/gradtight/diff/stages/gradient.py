@@ -12,14 +12,16 @@ from gradtight.diff.wording import Explanation, explain
 
 # Two runs' rounding noise is unrelated, so it lies about as far apart as it is large.
 UNRELATED = 0.3
+# So few elements can all cancel by chance, as the gradient of a discriminator's last bias does.
+FEW = 4
 
 
 def check_gradient(pair: Pair) -> Difference | None:
     if pair.rtol and pair.a.step.skipped and pair.b.step.skipped:
         pair.note("the gradients of steps that both runs' scalers skipped")
         return None
-    floor = noise_share(pair.rtol) * typical_norm(pair.a.step.gradients) if pair.rtol else 0.0
-    differing = [match for match in pair.matches if _differs(pair, match, floor)]
+    typical = typical_norm(pair.a.step.gradients) if pair.rtol else 0.0
+    differing = [match for match in pair.matches if _differs(pair, match, typical)]
     if not differing:
         return None
     # A missing or infinite gradient says more than the changes that it brings about in the others.
@@ -31,11 +33,12 @@ def check_gradient(pair: Pair) -> Difference | None:
     return pair.difference("gradient", message, differing, factor=found.factor, locations=cause.locations)
 
 
-def _differs(pair: Pair, match: Match, floor: float) -> bool:
+def _differs(pair: Pair, match: Match, typical: float) -> bool:
     a, b = pair.a.step.gradients[match[0]], pair.b.step.gradients[match[1]]
     if a is None or b is None:
         return a is not b
-    if not close(a, b, pair.rtol, floor):
+    few = math.prod(pair.a.step.layout.shapes[match[0]]) <= FEW
+    if not close(a, b, pair.rtol, floor=typical * max(noise_share(pair.rtol), 0.5 if few else 0)):
         return True
     if pair.rtol and gap(a, b) > max(UNRELATED, pair.rtol):
         pair.memory.noise.add((pair.a.step.layout.name, pair.name(match)))

@@ -24,8 +24,8 @@ def check_hyperparameters(pair: Pair, had_effect: bool) -> Difference | None:
         changes.append(f"the optimizer is {a.layout.kind} in a and {b.layout.kind} in b")
     for (in_a, in_b), matches in by_groups.items():
         if found := _changes(a.hyperparameters[in_a], b.hyperparameters[in_b], pair.rtol, rounding):
-            where = f" for group {in_a}" if len(by_groups) > 1 else ""
-            changes += [] if differing else [change + where for change in found]
+            where = f"in parameter group {in_a}, " if len(by_groups) > 1 else ""
+            changes += [] if differing else [where + change for change in found]
             differing += matches
     if not changes:
         return None

@@ -41,9 +41,9 @@ def _close(pair: Pair, a: float, b: float) -> bool:
 
 def _simple_ratio(a: float, b: float) -> float | None:
     """Any two numbers have a ratio. It is worth naming if it, or its inverse, is a small or binary number."""
-    if not (a and b and math.isfinite(a) and math.isfinite(b)):
+    large = max(b / a, a / b, key=abs) if a and b else math.nan
+    if not abs(large) < 2**64:
         return None
-    large = max(b / a, a / b, key=abs)
     whole = round(large) if abs(large) < 1e4 else math.copysign(2 ** round(math.log2(abs(large))), large)
     if whole == 1 or not math.isclose(large, whole, rel_tol=ROUNDING):
         return None
