@@ -40,7 +40,7 @@ def networks_of(parameters: Iterable[Tensor]) -> list[nn.Module]:
 
 def describe(parameters: list[Tensor], most: int = 8) -> str:
     """The parameters' names, for a message."""
-    names = {
+    names: dict[Tensor, str] = {
         parameter: f"{type(network).__name__}.{name}"
         for network in networks_of(parameters)
         for name, parameter in network.named_parameters()

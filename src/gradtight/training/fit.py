@@ -11,7 +11,7 @@ import torch
 from gradtight.errors import GradtightError
 from gradtight.training.data.batches import Batches
 from gradtight.training.distributed import explaining_lost_ranks
-from gradtight.training.generators import GENERATOR_TYPES, global_generators
+from gradtight.training.generators import generators_of
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.options import Options
 from gradtight.training.loop.run import Run
@@ -97,5 +97,4 @@ def _batches(engine: "Engine", loader: Iterable[Any], device: torch.device) -> B
     step, batches = _ENDED.pop(engine, (None, None))
     if batches is not None and batches.loader is loader and step == engine.step_count:
         return batches
-    named = {f"state.{name}": v for name, v in engine.state.items() if isinstance(v, GENERATOR_TYPES)}
-    return Batches(loader, global_generators(device) | named)
+    return Batches(loader, generators_of(engine.state, device))

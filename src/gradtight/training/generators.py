@@ -20,6 +20,12 @@ def global_generators(device: torch.device | None = None) -> dict[str, Any]:
     return generators if device is None or device.type == "cpu" else {**generators, device.type: device}
 
 
+def generators_of(state: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+    """The global generators, and those in an Engine's `state`."""
+    named = {f"state.{name}": each for name, each in state.items() if isinstance(each, GENERATOR_TYPES)}
+    return global_generators(device) | named
+
+
 def get_state(generator: Any) -> Any:
     if isinstance(generator, torch.device):
         return torch.get_device_module(generator).get_rng_state(generator).numpy().tobytes()

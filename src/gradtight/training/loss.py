@@ -29,25 +29,37 @@ class Loss:
 AnyLoss = Tensor | Mapping[str, Tensor | float] | Loss
 
 
-def checked_terms(loss: Loss, owner: str) -> dict[str, Tensor]:
-    """The terms as scalar tensors. A lone tensor is called "loss"."""
-    given = {"loss": loss.terms} if isinstance(loss.terms, Tensor) else loss.terms
-    if not isinstance(given, Mapping) or not given:
-        raise GradtightError(
-            f"{owner} was handed {given!r:.60} as a loss. Give it a tensor, a dict of named terms, or a gt.Loss."
-        )
-    terms = {name: _scalar(name, term, owner) for name, term in given.items()}
-    for name in loss.counts:
-        if name not in terms:
-            raise GradtightError(f"{owner} has a count for {name!r}, which is not among its terms {list(terms)}.")
-    return terms
+def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Tensor], Mapping[str, Tensor | float]]:
+    """The terms as scalar tensors, the detached metrics, and the counts. A lone tensor is the term "loss"."""
+    if not isinstance(loss, Loss):
+        return _terms(loss, owner), {}, {}
+    terms = _terms(loss.terms, owner)
+    if unknown := [name for name in loss.counts if name not in terms]:
+        raise GradtightError(f"{owner} has a count for {unknown[0]!r}, which is not among its terms {list(terms)}.")
+    metrics = {
+        name: value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+        for name, value in loss.metrics.items()
+    }
+    return terms, metrics, loss.counts
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:
     return reduce(add, terms)
 
 
+def _terms(given: object, owner: str) -> dict[str, Tensor]:
+    if isinstance(given, Tensor):
+        return {"loss": _scalar("loss", given, owner)}
+    if not isinstance(given, Mapping) or not given:
+        raise GradtightError(
+            f"{owner} was handed {given!r:.60} as a loss. Give it a tensor, a dict of named terms, or a gt.Loss."
+        )
+    return {name: _scalar(name, term, owner) for name, term in given.items()}
+
+
 def _scalar(name: str, term: object, owner: str) -> Tensor:
+    if isinstance(term, Tensor) and not term.dim():
+        return term
     if isinstance(term, int | float):
         return torch.tensor(float(term))
     if not isinstance(term, Tensor):
@@ -56,4 +68,4 @@ def _scalar(name: str, term: object, owner: str) -> Tensor:
         raise GradtightError(
             f"{owner}: the term {name!r} has shape {tuple(term.shape)}. Reduce it to one number, with .mean()."
         )
-    return term.reshape(()) if term.dim() else term
+    return term.reshape(())

@@ -111,6 +111,7 @@ class Updater:
 
     def flush(self) -> Update:
         """Step on a window that is only partly filled. With an empty one, do nothing."""
+        self._core.refresh_layout()
         return self._core.step()
 
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:

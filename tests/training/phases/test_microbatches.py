@@ -77,8 +77,9 @@ def test_lists_of_names_are_cut_and_scalars_are_shared():
 
 def test_d_steps_on_all_parts_before_g_sees_any_and_each_loss_runs_once_a_part():
     gan, events = Gan(batches=1), []
-    for name in ("d_loss", "g_loss"):
-        setattr(gan, name, lambda *args, name=name, loss=getattr(gan, name): events.append(name) or loss(*args))
+    d_loss, g_loss = gan.d_loss, gan.g_loss
+    gan.d_loss = lambda *args: events.append("d_loss") or d_loss(*args)
+    gan.g_loss = lambda *args: events.append("g_loss") or g_loss(*args)
     gan.opt_d.register_step_post_hook(lambda *_: events.append("step"))
     engine_loop(gan, microbatches=2)
     assert events == ["d_loss", "d_loss", "step", "g_loss", "g_loss"]

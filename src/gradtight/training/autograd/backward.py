@@ -1,6 +1,6 @@
 """A backward whose gradients come back to the caller, and that leaves every `.grad` as it found it."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any
 
 from torch import Tensor
@@ -15,43 +15,44 @@ from gradtight.training.autograd.staleness import (
 )
 
 Gradients = dict[Tensor, Tensor]
+Backward = Callable[[Tensor, list[Tensor] | None, bool], None]  # takes a loss, its inputs, and retain_graph
 
 
 def gradients(
-    graph: Graph, own: Collection[Tensor], backward: Callable[..., Any], *, retain_graph: bool, owner: str
+    loss: Tensor, graph: Graph, own: Collection[Tensor], backward: Backward, retain_graph: bool, owner: str
 ) -> Gradients:
-    """The gradient of each leaf in `own` that gets one, from `backward(inputs=..., retain_graph=...)`.
+    """The gradient of each leaf in `own` that gets one.
 
     It is `autograd.grad`, but by way of `.grad`: hooks and FSDP2 expect that, and each result is then a tensor of
     its own, laid out as its parameter is, that may be changed in place.
     """
-    reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
     refuse_if_stale(graph, own, owner)
     try:
         if graph.reentrant and not graph.nodes_toward(own).isdisjoint(graph.reentrant):
             # Such a node refuses `inputs`. So the whole graph runs, and what belongs to others stays alive.
-            touched = graph.all_leaves().union(own)
             retain_graph = retain_graph or any(leaf not in own for leaf in graph.leaves)
             with refusing_stale_recomputation(graph, owner):
-                found = _collect(list(touched), backward, retain_graph=retain_graph)
+                found = _collect(list(graph.all_leaves().union(own)), backward, loss, None, retain_graph)
             return {leaf: found[leaf] for leaf in own if leaf in found}
-        return _collect(reached, backward, inputs=reached, retain_graph=retain_graph) if reached else {}
+        reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
+        return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
     except RuntimeError as error:
         if explained := explain(error, graph, owner):
             raise explained from error
         raise
 
 
-def _collect(leaves: Sequence[Tensor], backward: Callable[..., Any], **options: Any) -> Gradients:
-    before = [leaf.grad for leaf in leaves]
-    for leaf, grad in zip(leaves, before, strict=True):
-        if grad is not None:
-            leaf.grad = None
+def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradients:
+    set_aside = [(leaf, grad) for leaf in leaves if (grad := leaf.grad) is not None]
+    for leaf, _ in set_aside:
+        leaf.grad = None
     try:
-        backward(**options)
+        backward(*arguments)
         return {leaf: grad for leaf in leaves if (grad := leaf.grad) is not None}
     finally:
-        for leaf, grad in zip(leaves, before, strict=True):
+        for leaf in leaves:
+            leaf.grad = None
+        for leaf, grad in set_aside:
             leaf.grad = grad
 
 

@@ -8,13 +8,14 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import methodcaller
 
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.graph import Graph, Node
+from gradtight.training.autograd.graph import AccumulateGrad, Graph, Node
 from gradtight.training.autograd.steps import StepRecord, steps_since
 
 _APPLIES_WEIGHTS = re.compile(r"mm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm|linear", re.IGNORECASE)
@@ -27,14 +28,15 @@ def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
 
 
 def refuse_if_stale(graph: Graph, own: Collection[Tensor], owner: str) -> None:
-    times = {node: _time(node) for node in graph.children}
-    for step in steps_since(min(times.values(), default=math.inf)):
+    for step in steps_since(_age(graph)):
         # Part of a graph is often older than a step (G's forward, and D's step), but seldom holds its weights.
-        held = {child for node, time in times.items() if time < step.time for child, _ in graph.children[node]}
-        suspects = [leaf for leaf, node in graph.leaves.items() if node in held and id(leaf) in step.changed]
+        held = [child for node, below in graph.children.items() if _time(node) < step.time for child, _ in below]
+        suspects = [
+            each.variable for each in held if type(each) is AccumulateGrad and id(each.variable) in step.changed
+        ]
         if not suspects or not _is_from_one_thread(graph):
             continue
-        if any(times[node] < step.time for _, node in _crossings(graph, own, suspects)):
+        if any(_time(node) < step.time for _, node in _crossings(graph, own, suspects)):
             raise stale_graph(owner, step)
 
 
@@ -55,7 +57,7 @@ def refusing_stale_recomputation(graph: Graph, owner: str) -> Iterator[None]:
 
 def latest_step_since(graph: Graph) -> StepRecord | None:
     """The likeliest cause of a stale graph that torch has noticed: a step on weights that are in it, if any."""
-    steps = steps_since(min(map(_time, graph.children), default=math.inf))
+    steps = sorted(steps_since(_age(graph)), key=lambda step: -step.time)
     present = {id(leaf) for leaf in graph.all_leaves()}
     return next((step for step in steps if not present.isdisjoint(step.changed)), steps[0] if steps else None)
 
@@ -121,9 +123,11 @@ def _watch(hooks: ExitStack, node: Node, suspects: list[Tensor], error: Gradtigh
 
 # A node's number, its output's shape and its saved tensors' hooks have no public names.
 
+_time = methodcaller("_sequence_nr")
 
-def _time(node: Node) -> int:
-    return int(node._sequence_nr())
+
+def _age(graph: Graph) -> float:
+    return min(map(_time, graph.children), default=math.inf)  # type: ignore[no-any-return]
 
 
 def _size(node: Node) -> int:

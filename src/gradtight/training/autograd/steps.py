@@ -1,23 +1,24 @@
 """When each Updater last changed its weights, on autograd's own clock."""
 
+import weakref
 from collections.abc import Callable, Iterable
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
-_records: WeakSet["StepRecord"] = WeakSet()
+_records: list["StepRecord"] = []
 
 
 class StepRecord:
     """One Updater's latest step. Autograd numbers its nodes as it makes them, so a node below `time` is older."""
 
-    def __init__(self, owner: str) -> None:
+    def __init__(self, owner: str, kept_by: object) -> None:
         self.owner = owner
         self.trained: Callable[[], Iterable[Tensor]] = tuple
         self.changed: set[int] = set()  # by id
         self.time = 0
-        _records.add(self)
+        _records.append(self)
+        weakref.finalize(kept_by, _records.remove, self)
 
     def note(self, changed: list[Tensor]) -> None:
         self.changed = set(map(id, changed))
@@ -27,9 +28,9 @@ class StepRecord:
 
 
 def steps_since(time: float) -> list[StepRecord]:
-    """The steps taken after the node with this number was made, the latest first."""
-    return sorted((record for record in _records if record.time > time), key=lambda record: -record.time)
+    """The steps taken after the node with this number was made."""
+    return [record for record in _records.copy() if record.time > time]  # a finalizer may run at any moment
 
 
 def every_trained_leaf() -> set[Tensor]:
-    return {leaf for record in _records for leaf in record.trained()}
+    return {leaf for record in _records.copy() for leaf in record.trained()}

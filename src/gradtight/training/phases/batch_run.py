@@ -1,19 +1,17 @@
 """One batch on its way through an Engine's phases."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradtight.errors import GradtightError
 from gradtight.training.phase import Phase
+from gradtight.training.phases.frozen import Frozen
 from gradtight.training.phases.microbatches import Parts
 from gradtight.training.phases.precision import Precision, autocast, widened
 from gradtight.training.phases.setup import Setup
 from gradtight.training.phases.shared import SharedForward
-from gradtight.training.replicas.skipping import on_all_or_none
 from gradtight.training.update.core import Core, Update
 from gradtight.training.update.stepper import Notify, show
 from gradtight.training.update.tally import Tally
@@ -61,15 +59,15 @@ class BatchRun:
         """A function of its own, so that a part's activations are gone before the next part's are made."""
         setup, core = self._setup, phase.updater._core
         precision = phase.precision or setup.precision
-        arguments, in_graph, retain = [self._parts.batches[index]], set[Tensor](), False
+        arguments, others, retain = [self._parts.batches[index]], setup.others[core], False
         if forward is not None:
             outputs, in_graph, retain = forward.outputs_for(index, core, later)
             is_foreign = precision != setup.precision and phase.forward == "shared"
             arguments.append(widened(outputs) if is_foreign else outputs)
-        # What is already in the graph stays as it was: a checkpoint must recompute what it computed.
-        with _frozen([each for each in setup.others(core) if each not in in_graph]):
-            with autocast(precision, setup.device):
-                loss = on_all_or_none(partial(phase.loss, *arguments), setup.team, setup.communicating)
+            if in_graph:  # these stay as they were: a checkpoint must recompute what it computed
+                others = others - in_graph
+        with Frozen(others):
+            loss = setup.compute(phase.loss, arguments, precision)
             if loss is not None:
                 tally.add(loss, self._parts.fractions[index], retain_graph=retain)
         return loss is not None
@@ -104,22 +102,3 @@ class BatchRun:
 
 def _sharers(phases: Sequence[Phase]) -> list[Core]:
     return [phase.updater._core for phase in phases if phase.forward == "shared"]
-
-
-@contextmanager
-def _frozen(parameters: Sequence[Tensor]) -> Iterator[None]:
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable:
-        parameter.requires_grad = False
-    try:
-        yield
-    except RuntimeError as error:
-        if "does not require grad" in str(error):
-            error.add_note(
-                "The other Updaters' parameters are frozen while a phase's loss runs. To differentiate by them, as an "
-                "unrolled GAN does, call Updater.minimize in a loop of your own."
-            )
-        raise
-    finally:
-        for parameter in trainable:
-            parameter.requires_grad = True

@@ -1,17 +1,19 @@
 """What an Engine works out about its networks at its first step, when they are sure to be wrapped and placed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
-from gradtight.training.generators import GENERATOR_TYPES, Generators, global_generators
+from gradtight.training.generators import Generators, generators_of
 from gradtight.training.phases.buffers import BufferState
-from gradtight.training.phases.precision import Precision
+from gradtight.training.phases.draws import Draws
+from gradtight.training.phases.precision import Precision, autocast
 from gradtight.training.replicas.layout import Layout
+from gradtight.training.replicas.skipping import on_all_or_none
 from gradtight.training.replicas.team import Ranks, Team
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.core import Core
@@ -29,28 +31,27 @@ class Setup:
         self.forward, self.precision = forward, precision
         self._cores, self._modules, self._state = cores, modules, state
         wrappers = Wrappers()
-        self.layouts = [core.layout(wrappers) for core in cores]
+        self.layouts = [core.refresh_layout(wrappers) for core in cores]
         self.device = self.layouts[0].parameters[0].device
+        self.draws, self._global_generators = Draws(), generators_of({}, self.device)
         self.team = _one_team(self.layouts)
-        self.communicating = wrappers.communicating()
-        # FSDP2 settles at a module's first forward what is trainable, so its parameters are never frozen.
-        plain = {
-            each: None for layout in self.layouts for each in layout.parameters if not hasattr(each, "device_mesh")
-        }
-        self._others = {
-            core: list(plain.keys() - set(layout.parameters)) for core, layout in zip(cores, self.layouts, strict=True)
-        }
+        self._communicating = wrappers.communicating()
+        # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.
+        plain = {each for layout in self.layouts for each in layout.parameters if not hasattr(each, "device_mesh")}
+        self.others = {core: plain.difference(core.layout.parameters) for core in cores}
 
     def is_current(self) -> bool:
-        return all(core.layout() is layout for core, layout in zip(self._cores, self.layouts, strict=True))
+        return [core.refresh_layout() for core in self._cores] == self.layouts
 
-    def others(self, core: Core) -> list[Tensor]:
-        """The parameters that can be frozen while this Updater's loss runs."""
-        return self._others[core]
+    def compute(self, loss: Callable[..., Any], arguments: Sequence[Any], precision: Precision) -> Any:
+        """The loss in this precision, or None if it is None on any rank."""
+        with autocast(precision, self.device):
+            if self.team.size == 1:
+                return loss(*arguments)
+            return on_all_or_none(partial(loss, *arguments), self.team, self._communicating)
 
     def generators(self) -> Generators:
-        named = {f"state.{name}": each for name, each in self._state.items() if isinstance(each, GENERATOR_TYPES)}
-        return global_generators(self.device) | named
+        return generators_of(self._state, self.device) if self._state else self._global_generators
 
     def buffer_state(self) -> BufferState:
         return BufferState(self._networks)

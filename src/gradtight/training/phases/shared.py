@@ -11,7 +11,7 @@ from torch import Tensor
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.staleness import weights_crossed
-from gradtight.training.generators import get_states, preserved, set_states
+from gradtight.training.generators import preserved, set_states
 from gradtight.training.nests import map_tensors, tensors_in
 from gradtight.training.phases.buffers import BufferState
 from gradtight.training.phases.setup import Setup
@@ -78,7 +78,7 @@ class SharedForward:
             return
         if not any(part.serves(each, self.changed | ids) for each in later for part in self._parts):
             return
-        layout = stepping.layout()
+        layout = stepping.layout
         if not layout.is_sharded:  # all of them: the forward may read them where no graph shows it, under no_grad
             self._first_weights = {each: each.detach().clone() for each in layout.parameters} | self._first_weights
         elif any(not part.leaves.isdisjoint(layout.leaves()) for part in self._parts):
@@ -90,11 +90,11 @@ class SharedForward:
     def _run_first(self) -> _Part:
         if self._part_count > 1 and not self._parts:
             self._first_buffers = self._setup.buffer_state()
-        random_states = get_states(self._generators)
+        random_states = self._setup.draws.note(self._generators)
         outputs = self._forward(len(self._parts))
         graph = Graph(tensors_in(outputs))
         leaves = graph.all_leaves()
-        crossed = {user: _crossed(graph, leaves, user.layout().leaves()) for user in self._users}
+        crossed = {user: _crossed(graph, leaves, user.layout.leaves()) for user in self._users}
         self._parts.append(_Part(outputs, map_tensors(_cut, outputs), random_states, leaves, crossed))
         return self._parts[-1]
 
@@ -115,7 +115,7 @@ def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) ->
 
 
 def _about_to_change(user: Core) -> set[int]:
-    return set(map(id, user.layout().leaves())) if user.closes_window else set()
+    return set(map(id, user.layout.leaves())) if user.closes_window else set()
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -26,14 +26,17 @@ class Layout:
     def __init__(self, parameters: Sequence[Tensor], owner: str, wrappers: Wrappers) -> None:
         self.parameters, self.owner, self.wrappers = parameters, owner, wrappers
         own = set(parameters)
+        self._themselves = dict(zip(parameters, parameters, strict=True))
         if any(not own.isdisjoint(each.parameters()) for each in wrappers.flattened):
             raise GradtightError(f"{owner} cannot train under FSDP1. Use torch.distributed.fsdp.fully_shard.")
         self._holder: dict[Tensor, DistributedDataParallel | Sharded] = {}
-        for holder in (*wrappers.replicated, *wrappers.sharded):
+        holders: list[DistributedDataParallel | Sharded] = [*wrappers.replicated, *wrappers.sharded]
+        for holder in holders:
             self._holder |= dict.fromkeys(own.intersection(holder.parameters()), holder)
         self._holders = list(dict.fromkeys(self._holder[each] for each in parameters if each in self._holder))
         self._replicated = [each for each in self._holders if not isinstance(each, Sharded)]
         self._sharded = [each for each in self._holders if isinstance(each, Sharded)]
+        self.is_sharded = bool(self._sharded)
         if any(wrapper.static_graph for wrapper in self._replicated):
             raise GradtightError(
                 f"{owner}: DDP with static_graph=True reduces in whichever backward comes first. Leave it out; "
@@ -67,12 +70,10 @@ class Layout:
 
     def leaves(self) -> dict[Tensor, Tensor]:
         """From the tensor that stands for each parameter in a graph, to the parameter."""
+        if not self._sharded:
+            return self._themselves
         twins = {parameter: twin for each in self._sharded for parameter, twin in each.twins().items()}
         return {twins.get(parameter, parameter): parameter for parameter in self.parameters}
-
-    @property
-    def is_sharded(self) -> bool:
-        return bool(self._sharded)
 
     @contextmanager
     def unreduced(self, graphs: Sequence[Graph]) -> Iterator[None]:

@@ -23,8 +23,6 @@ def on_all_or_none(compute: Callable[[], Result | None], team: Team, modules: Se
     A rank may return early, and the forward of each of `modules` would wait for it for ever. So the ranks also
     check on each other before any of those forwards.
     """
-    if team.size == 1:
-        return compute()
 
     def anyone_skips(state: str) -> bool:
         states = set(team.exchange(state))

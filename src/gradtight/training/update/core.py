@@ -14,7 +14,7 @@ from gradtight.errors import GradtightError
 from gradtight.training.loss import AnyLoss
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.wrappers import Wrappers
-from gradtight.training.update.stepper import Notify, Stepper, showing
+from gradtight.training.update.stepper import Notify, Showing, Stepper
 from gradtight.training.update.tally import Figures, Tally
 from gradtight.training.update.window import Window, multiply
 
@@ -37,6 +37,8 @@ class Update:
 
 
 class Core:
+    layout: Layout  # from the first refresh_layout on
+
     def __init__(self, stepper: Stepper, accumulate: int, scheduler: Any, interval: Interval) -> None:
         self.stepper, self.host, self.owner = stepper, stepper.host, stepper.host.owner
         self.accumulate, self.scheduler, self.interval = accumulate, scheduler, interval
@@ -45,7 +47,6 @@ class Core:
         closure = inspect.signature(self.host.inner.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._figures: Figures | None = None
-        self._layout: Layout | None = None
         self._listed: list[int] = []
         stepper.record.trained = self.parameters().copy
         Wrappers()  # already now, for FSDP2's modules must be watched from their first forward on
@@ -58,18 +59,18 @@ class Core:
     def parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(each for group in self.host.inner.param_groups for each in group["params"]))
 
-    def layout(self, wrappers: Wrappers | None = None) -> Layout:
+    def refresh_layout(self, wrappers: Wrappers | None = None) -> Layout:
         """Worked out at first use, when the networks are sure to be wrapped, and again if parameters are added."""
         listed = [id(each) for group in self.host.inner.param_groups for each in group["params"]]
-        if self._layout is None or listed != self._listed:
-            self._layout, self._listed = Layout(self.parameters(), self.owner, wrappers or Wrappers()), listed
-            self.stepper.record.trained = self._layout.leaves
+        if listed != self._listed:
+            self.layout, self._listed = Layout(self.parameters(), self.owner, wrappers or Wrappers()), listed
+            self.stepper.fit_to(self.layout)
             if wrappers is None:
-                self._layout.warn_if_alone()
-        return self._layout
+                self.layout.warn_if_alone()
+        return self.layout
 
     def tally(self) -> Tally:
-        return Tally(self.host, self.layout(), 1 / self.accumulate)
+        return Tally(self.host, self.layout, 1 / self.accumulate)
 
     def tally_of(self, loss: AnyLoss | None, retain_graph: bool) -> Tally | None:
         if self.needs_closure:
@@ -77,9 +78,10 @@ class Core:
                 f"{self.owner} evaluates its loss several times a step, and a tensor cannot be evaluated again. "
                 "Put it in a gt.Phase of a gt.Engine."
             )
-        tally = self.tally()
-        if any(tally.layout.team.exchange(loss is None)) or loss is None:
+        team = self.refresh_layout().team
+        if (team.size > 1 and any(team.exchange(loss is None))) or loss is None:
             return None
+        tally = self.tally()
         tally.add(loss, retain_graph=retain_graph)
         return tally
 
@@ -89,7 +91,7 @@ class Core:
             return False
         grads, mean_share = tally.gradients(share)
         weight = mean_share if weighted and self.accumulate > 1 else float(mean_share > 0)
-        self.window.add(multiply(grads, weight), weight, self._borrowed_scale())
+        self.window.add(multiply(grads, weight), weight, self._scale() if self.host.borrows_scaler else None)
         self._figures = tally.figures()
         return True
 
@@ -102,8 +104,7 @@ class Core:
 
     def step_if_full(self, notify: Notify | None = None, *closure: Callable[[], Any]) -> Update:
         if notify:
-            layout = self.layout()
-            with showing(layout.parameters, {} if layout.is_sharded else self.window.grads):
+            with Showing(self.layout.parameters, {} if self.layout.is_sharded else self.window.grads):
                 notify("after_backward")
         if self.window.calls < self.accumulate:
             return Update(False, False, *(self._figures or _no_figures()), None)
@@ -112,14 +113,15 @@ class Core:
     def step(self, notify: Notify | None = None, *closure: Callable[[], Any]) -> Update:
         window, self.window = self.window, Window()
         figures, self._figures = self._figures or _no_figures(), None
-        layout = self.layout()
-        window.rescale(self._borrowed_scale())
+        layout = self.layout
+        if self.host.borrows_scaler:
+            window.rescale(self._scale())
         if not window.weight or not (grads := layout.reduce(window.grads)):
             return Update(False, window.calls > 0, *figures, None)
         multiply(grads, self.accumulate / window.weight)  # each call's loss was divided by `accumulate`
         stepped, norm = self.stepper.step(layout, grads, notify, *closure)
         self.updates += stepped
-        if stepped and self.interval == "update":
+        if stepped and self.scheduler is not None and self.interval == "update":
             self.step_scheduler()
         return Update(stepped, not stepped, *figures, norm)
 
@@ -133,9 +135,8 @@ class Core:
             warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
             self.scheduler.step(*metric)
 
-    def _borrowed_scale(self) -> Tensor | None:
-        host = self.host
-        return host.scale(host.inner.param_groups[0]["params"][0].device) if host.borrows_scaler else None
+    def _scale(self) -> Tensor | None:
+        return self.host.scale(self.layout.parameters[0].device)
 
 
 def _no_figures() -> Figures:

@@ -53,13 +53,13 @@ class Host:
     def differentiating(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
-        torch.autograd.backward(loss if self.scaler is None else self.scaler.scale(loss), **options)
+    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        torch.autograd.backward(scaled, inputs=inputs, retain_graph=retain_graph)
 
     def unscale(self, device: torch.device) -> Tensor | None:
         """Unscale the gradients if that is our part, and return the scale that is left on them."""
-        if self.scaler is None:
-            return None
+        assert self.scaler is not None
         scale = self.scale(device)  # this also wakes a scaler that was loaded and has not scaled yet
         if self.borrows_scaler:
             return scale
@@ -97,14 +97,14 @@ class LightningHost(Host):
         self._refuse_own_backward(self._strategy.__class__.__name__)
         self._borrow(getattr(self._strategy.precision_plugin, "scaler", None))
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
+    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
         # As manual_backward, with its hooks, but without arming DDP's reducer.
         plugin, module = self._strategy.precision_plugin, self._strategy.lightning_module
         loss = plugin.pre_backward(loss, module)
         if self.borrows_scaler:
-            torch.autograd.backward(loss, **options)  # the plugin has scaled it
+            torch.autograd.backward(loss, inputs=inputs, retain_graph=retain_graph)  # the plugin has scaled it
         else:
-            super().backward(loss, **options)
+            super().backward(loss, inputs, retain_graph)
         plugin.post_backward(loss, module)
 
 
@@ -124,9 +124,9 @@ class FabricHost(Host):
         finally:
             self._wrappers._in_fabric_backward = False
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
+    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
         with self.differentiating():
-            super().backward(loss, **options)
+            super().backward(loss, inputs, retain_graph)
 
 
 class AccelerateHost(Host):
@@ -135,13 +135,13 @@ class AccelerateHost(Host):
         self._refuse_own_backward(optimizer.accelerator_state.distributed_type.value)
         self._borrow(optimizer.scaler)
 
-    def backward(self, loss: Tensor, **options: Any) -> None:
+    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
         if self.optimizer.gradient_state.num_steps > 1:
             raise GradtightError(
                 f"{self.owner}: Accelerate's own accumulation would swallow its steps. Leave "
                 "gradient_accumulation_steps at 1, and pass accumulate=k to the Updater."
             )
-        super().backward(loss, **options)
+        super().backward(loss, inputs, retain_graph)
 
 
 def host_of(optimizer: Any, owner: str) -> Host:

@@ -6,19 +6,32 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+_FEW_ELEMENTS = 100_000  # up to about here, copying them into one tensor is quicker than a call for each
+
 
 def total_norm(grads: Sequence[Tensor]) -> Tensor:
     """The norm that `clip_grad_norm_` finds, to the bit; over all ranks, for sharded gradients."""
-    plain = [grad for grad in grads if type(grad) is Tensor and not grad.is_sparse]
-    if len(plain) == len(grads):
-        if len({(grad.dtype, grad.get_device()) for grad in grads}) > 1:
-            return torch.nn.utils.get_total_norm(grads)
-        # The same sums as get_total_norm, whose sorting by device takes longer than a small network's norm.
-        norms = torch._foreach_norm(plain)
-    else:
-        norms = [torch.nn.utils.get_total_norm(group) for group in _alike([_values(grad) for grad in grads])]
-        norms = [_whole(norm).to(grads[0].device) for norm in norms]
-    return torch.linalg.vector_norm(torch.stack(norms))  # type: ignore[no-any-return]
+    kinds = {(type(grad), grad.layout, grad.dtype, grad.device) for grad in grads}
+    if any(kind is not Tensor or layout is not torch.strided for kind, layout, _, _ in kinds):
+        parts = [torch.nn.utils.get_total_norm(group) for group in _alike([_values(grad) for grad in grads])]
+        norms = torch.stack([_whole(norm).to(grads[0].device) for norm in parts])
+    elif len(kinds) > 1:
+        return torch.nn.utils.get_total_norm(grads)
+    else:  # the same sums as get_total_norm, whose sorting by device takes longer than a small network's norm
+        norms = torch.stack(torch._foreach_norm(list(grads)))
+    return torch.linalg.vector_norm(norms)  # type: ignore[no-any-return]
+
+
+def quick_norm(grads: Sequence[Tensor]) -> Tensor:
+    """The norm of a few small, plain gradients in two operations. Its last bits are not those of `total_norm`."""
+    if any(grad.is_sparse for grad in grads):
+        return total_norm(grads)
+    return torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(grads))  # type: ignore[no-any-return]
+
+
+def suits_quick_norm(parameters: Sequence[Tensor]) -> bool:
+    kinds = {(type(each.data), each.dtype, each.device) for each in parameters}
+    return len(kinds) == 1 and kinds.pop()[0] is Tensor and sum(each.numel() for each in parameters) <= _FEW_ELEMENTS
 
 
 def checked_norm(grads: Sequence[Tensor], norm: Tensor) -> tuple[Tensor, bool]:

@@ -1,7 +1,6 @@
 """From a reduced gradient to new weights: unscale once, check, clip, step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +11,14 @@ from gradtight.training.autograd.steps import StepRecord
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.update.health import Health, NonFinite
 from gradtight.training.update.hosts import Host
-from gradtight.training.update.norms import checked_norm, clip_by_norm, clip_by_value, total_norm
+from gradtight.training.update.norms import (
+    checked_norm,
+    clip_by_norm,
+    clip_by_value,
+    quick_norm,
+    suits_quick_norm,
+    total_norm,
+)
 
 Notify = Callable[[str], None]  # takes the name of a Callback's method
 
@@ -20,16 +26,22 @@ Notify = Callable[[str], None]  # takes the name of a Callback's method
 class Stepper:
     def __init__(self, host: Host, clip_norm: float | None, clip_value: float | None, nonfinite: NonFinite) -> None:
         self.host, self.clip_norm, self.clip_value = host, clip_norm, clip_value
-        self.health, self.record = Health(host.owner, nonfinite), StepRecord(host.owner)
+        self.health, self.record = Health(host.owner, nonfinite), StepRecord(host.owner, kept_by=self)
         self._checks = nonfinite != "ignore"
+        self._norm = total_norm
+
+    def fit_to(self, layout: Layout) -> None:
+        self.record.trained = layout.leaves
+        # Clipping uses the norm, so it must be torch's own to the bit.
+        self._norm = quick_norm if self.clip_norm is None and suits_quick_norm(layout.parameters) else total_norm
 
     def step(self, layout: Layout, grads: Gradients, notify: Notify | None, *closure: Any) -> tuple[bool, Tensor]:
         """Step on reduced gradients unless they are not finite. Return whether it did, and their norm."""
         host = self.host
-        with showing(layout.parameters, grads):
-            scale = host.unscale(layout.parameters[0].device)
+        with Showing(layout.parameters, grads):
+            scale = None if host.scaler is None else host.unscale(layout.parameters[0].device)
             shown = [grad for parameter in layout.parameters if (grad := parameter.grad) is not None]
-            norm, is_finite = total_norm(shown), True
+            norm, is_finite = self._norm(shown), True
             if self._checks or host.scaler is not None:
                 norm, is_finite = checked_norm(shown, norm)
             if scale is not None:
@@ -57,23 +69,24 @@ class Stepper:
             clip_by_value(grads, self.clip_value if scale is None else self.clip_value * scale)
 
     def _after_step(self, layout: Layout, grads: Gradients) -> None:
-        twins = (
-            [leaf for leaf, parameter in layout.leaves().items() if parameter in grads] if layout.is_sharded else None
-        )
-        self.record.note(twins or list(grads))
+        leaves = layout.leaves().items()
+        self.record.note([leaf for leaf, each in leaves if each in grads] if layout.is_sharded else list(grads))
         torch.clear_autocast_cache()
         self.health.stepped(layout.parameters, grads)
 
 
-@contextmanager
-def showing(parameters: Sequence[Tensor], grads: Gradients) -> Iterator[None]:
-    """Put these gradients, and nothing else, in the parameters' `.grad` for a while."""
-    before = [parameter.grad for parameter in parameters]
-    show(parameters, grads)
-    try:
-        yield
-    finally:
-        for parameter, grad in zip(parameters, before, strict=True):
+class Showing:
+    """Puts these gradients, and nothing else, in the parameters' `.grad` for a while."""
+
+    def __init__(self, parameters: Sequence[Tensor], grads: Gradients) -> None:
+        self._parameters, self._grads = parameters, grads
+
+    def __enter__(self) -> None:
+        self._before = [(parameter, parameter.grad) for parameter in self._parameters]
+        show(self._parameters, self._grads)
+
+    def __exit__(self, *_: object) -> None:
+        for parameter, grad in self._before:
             parameter.grad = grad
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients, gradients
 from gradtight.training.autograd.graph import Graph
-from gradtight.training.loss import AnyLoss, Loss, checked_terms, total
+from gradtight.training.loss import AnyLoss, total, unpacked
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.update.hosts import Host
 from gradtight.training.update.window import add_into, multiply
@@ -29,7 +28,15 @@ class _Part(NamedTuple):
     counts: dict[str, float]
 
 
-_Piece = tuple[Tensor, float, Gradients]  # a loss, its weight, and the sum that its gradient goes into
+class _Piece(NamedTuple):
+    """One backward, and the sum that its gradient goes into."""
+
+    loss: Tensor
+    graph: Graph
+    sums: Gradients
+
+
+_AS_IT_IS = nullcontext()
 
 
 class Tally:
@@ -48,21 +55,16 @@ class Tally:
         self._reached = False
 
     def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
-        if not isinstance(loss, Loss):
-            loss = Loss(loss)
-        terms = checked_terms(loss, self._host.owner)
-        whole = total(terms.values())
-        is_split = fraction != 1 or self.layout.team.size > 1
-        counts = {name: float(count) for name, count in loss.counts.items()} if is_split else {}
-        pieces = self._pieces(terms, counts, fraction) if counts else [(whole, fraction, self._sum)]
-        losses = [value if (by := weight * self._factor) == 1 else value * by for value, weight, _ in pieces]
-        graphs = [Graph([each]) for each in losses]
-        with self.layout.unreduced(graphs) if self.layout.has_wrappers else nullcontext():
-            for index, (*_, sums) in enumerate(pieces):
-                add_into(
-                    sums, self._differentiate(losses[index], graphs[index], retain_graph or index + 1 < len(pieces))
-                )
-        metrics = {name: _detached(value) for name, value in loss.metrics.items()}
+        terms, metrics, given_counts = unpacked(loss, self._host.owner)
+        whole, counts = total(terms.values()), {}
+        if given_counts and (fraction != 1 or self.layout.team.size > 1):
+            counts = {name: float(count) for name, count in given_counts.items()}
+            pieces = self._pieces(terms, counts, fraction)
+        else:
+            pieces = [self._piece(whole, fraction, self._sum)]
+        with self.layout.unreduced([piece.graph for piece in pieces]) if self.layout.has_wrappers else _AS_IT_IS:
+            for piece in pieces:
+                self._differentiate(piece, retain_graph or piece is not pieces[-1])
         figures = Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
         self._parts.append(_Part(figures, fraction, counts))
 
@@ -100,22 +102,29 @@ class Tally:
         names = {name for part in self._parts for name in part.counts}
         return {name: sum(part.counts.get(name, 0) for part in self._parts) for name in names}
 
+    def _piece(self, loss: Tensor, weight: float, sums: Gradients) -> _Piece:
+        if (weight := weight * self._factor) != 1:
+            loss = loss * weight
+        return _Piece(loss, Graph([loss]), sums)
+
     def _pieces(self, terms: dict[str, Tensor], counts: dict[str, float], fraction: float) -> list[_Piece]:
         pieces = []
         for name, count in counts.items():
             if count:
                 unit = self._units.setdefault(name, count)
-                pieces.append((terms[name], count / unit, self._counted.setdefault(name, {})))
+                pieces.append(self._piece(terms[name], count / unit, self._counted.setdefault(name, {})))
             else:  # a mean over nothing is NaN. Its backward runs only to keep in step with FSDP2's other ranks.
-                pieces.append((terms[name], 1, {}))
+                pieces.append(self._piece(terms[name], 1, {}))
         rest = [term for name, term in terms.items() if name not in counts]
-        return [*pieces, (total(rest), fraction, self._sum)] if rest else pieces
+        return [*pieces, self._piece(total(rest), fraction, self._sum)] if rest else pieces
 
-    def _differentiate(self, loss: Tensor, graph: Graph, retain_graph: bool) -> Gradients:
-        host, own = self._host, self.layout.leaves()
-        found = gradients(graph, own, partial(host.backward, loss), retain_graph=retain_graph, owner=host.owner)
+    def _differentiate(self, piece: _Piece, retain_graph: bool) -> None:
+        own = self.layout.leaves()
+        found = gradients(piece.loss, piece.graph, own, self._host.backward, retain_graph, self._host.owner)
+        if self.layout.is_sharded:
+            found = self.layout.widen({own[leaf]: grad for leaf, grad in found.items()})
         self._reached |= bool(found)
-        return self.layout.widen({own[leaf]: grad for leaf, grad in found.items()}) if self.layout.is_sharded else found
+        add_into(piece.sums, found)
 
     def _refuse_unless(self, reached: bool) -> None:
         if not reached:
@@ -124,10 +133,6 @@ class Tally:
                 "the way to them is cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed "
                 "from them, or None to skip."
             )
-
-
-def _detached(value: Tensor | float) -> Tensor:
-    return value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
 
 
 def _means(parts: Sequence[tuple[Mapping[str, Tensor], float, Mapping[str, float]]]) -> dict[str, Tensor]:
