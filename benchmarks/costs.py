@@ -1,0 +1,45 @@
+"""Counting a piece of work's arithmetic and memory, which unlike its time are the same in every run."""
+
+import json
+import math
+import tempfile
+from collections.abc import Callable
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.flop_counter import FlopCounterMode
+
+
+def flops(work: Callable[[], object]) -> int:
+    """In convolutions and matrix products."""
+    formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
+    with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
+        counter.mod_tracker.__exit__()  # its hooks ask for gradients of their own, which `backward(inputs=)` refuses
+        work()
+        counter.mod_tracker.__enter__()
+    return counter.get_total_flops()
+
+
+def _convolution_backward(grad: torch.Size, input: torch.Size, weight: torch.Size, *options: Any, **_: Any) -> int:
+    """Each of the two gradients costs what the forward does. torch's own formula leaves out the groups."""
+    transposed, (for_input, for_weight, _) = options[4], options[7]
+    batch, _, *places = input if transposed else grad
+    return 2 * batch * math.prod(places) * math.prod(weight) * int(for_input + for_weight)
+
+
+def peak_bytes(work: Callable[[], object], device: str) -> int:
+    """The most that torch's allocator holds at once for tensors and workspaces made during `work`."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    # The trace is the profiler's only public record of single allocations.
+    with tempfile.TemporaryDirectory() as folder:
+        trace = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(trace))
+        events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
+    on_cpu = torch.device(device).type == "cpu"
+    changes = [event["args"] for event in sorted(events, key=lambda event: event["ts"])]
+    sizes: list[int] = [change["Bytes"] for change in changes if (change["Device Type"] == 0) == on_cpu]
+    return max(accumulate(sizes))

@@ -1,0 +1,21 @@
+"""The parts of the benchmark, by the names that the command takes. Each is a function of the device."""
+
+from collections.abc import Callable
+
+from benchmarks.results import Result
+from benchmarks.sections import audit, commands, loops, recipe
+
+SECTIONS: dict[str, Callable[[str], Result]] = {
+    "hifigan": loops.hifigan,
+    "dcgan": loops.dcgan,
+    "small": loops.small,
+    "small-fused": loops.small_fused,
+    "recipe": recipe.speed,
+    "microbatches": recipe.microbatches,
+    "audit-hifigan": audit.hifigan,
+    "audit-small": audit.small,
+    "audit-memory": audit.memory,
+    "audit-growth": audit.growth,
+    "record": commands.record,
+    "help": commands.help_imports,
+}

@@ -1,0 +1,75 @@
+"""Every way of training, on the same work."""
+
+import statistics
+from typing import Any
+
+from benchmarks import costs, ways, workloads
+from benchmarks.race import Contender, Run, race
+from benchmarks.results import Figure, Loop, Result
+from benchmarks.ways import FRAMEWORKS, TUNED, WAYS
+
+HALF_HIFIGAN = {"name": "hifigan", "size": "half", "batch_size": 2}
+SMALL = {"name": "small"}
+CONTROL = "Tuned loop again"  # its distance from 1 is the method's own error
+_JUDGED = ("Updater", "Engine")
+
+
+def hifigan(device: str) -> Result:
+    loops = _measure(HALF_HIFIGAN, device, turns=9, steps=1)
+    return _result("Half-width HiFi-GAN", loops, _within(loops, 1.03))
+
+
+def dcgan(device: str) -> Result:
+    return _result("DCGAN", _measure({"name": "dcgan", "batch_size": 16}, device, turns=9, steps=1), [])
+
+
+def small(device: str) -> Result:
+    loops = _measure(SMALL, device, turns=41, steps=30)
+    return _result("Small GAN", loops, _within(loops, 1.15) + _against_frameworks(loops))
+
+
+def small_fused(device: str) -> Result:
+    return _result("Small GAN, fused Adam", _measure(SMALL | {"fused": True}, device, turns=41, steps=30), [])
+
+
+def same_weights(what: str, gaps: list[float | None]) -> Figure:
+    apart = [gap for gap in gaps if gap is not None]
+    return Figure(what, f"{max(apart):.0e} apart" if apart else "the same bits", "the same bits", not apart)
+
+
+def _result(title: str, loops: dict[str, Loop], figures: list[Figure]) -> Result:
+    weights = same_weights("final weights of all ways", [loop.gap for loop in loops.values()])
+    return Result(title, [*figures, weights], list(loops.values()))
+
+
+def _within(loops: dict[str, Loop], limit: float) -> list[Figure]:
+    return [Figure.at_most(f"time of `{way}` over the tuned loop", loops[way].time, limit) for way in _JUDGED]
+
+
+def _against_frameworks(loops: dict[str, Loop]) -> list[Figure]:
+    figures = []
+    for way in _JUDGED:
+        ahead = [other for other in FRAMEWORKS if loops[other].time.median <= loops[way].time.median]
+        figures.append(Figure(f"frameworks faster than `{way}`", ", ".join(ahead) or "none", "none", not ahead))
+    return figures
+
+
+def _measure(workload: dict[str, Any], device: str, *, turns: int, steps: int) -> dict[str, Loop]:
+    names = {TUNED: TUNED, CONTROL: TUNED} | {way: way for way in WAYS}
+    runs = race({name: Contender(way, workload) for name, way in names.items()}, device, turns=turns, steps=steps)
+    counts = {way: _count(ways.load(way), workload, device) for way in WAYS}
+    return {name: _loop(name, runs[name], runs[TUNED], steps, *counts[way]) for name, way in names.items()}
+
+
+def _loop(name: str, run: Run, tuned: Run, steps: int, flops: int, peak: int) -> Loop:
+    return Loop(name, run.time_over(tuned), statistics.median(run.seconds[1:]) / steps, flops, peak, run.gap_to(tuned))
+
+
+def _count(way: ways.Way, workload: dict[str, Any], device: str) -> tuple[int, int]:
+    """FLOPs of a step, and peak memory up to the second step, which is the first with the optimizers' state."""
+
+    def train(steps: int) -> None:
+        gan = workloads.build(device=device, **workload)
+        way(gan, gan.loader(steps))
+
+    return costs.flops(lambda: train(1)), costs.peak_bytes(lambda: train(2), device)
