@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
@@ -40,6 +41,22 @@ def gradients(
         if explained := explain(error, graph, owner):
             raise explained from error
         raise
+
+
+def run_backward(loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+    if type(loss) is not Tensor or not loss.is_floating_point() or torch.overrides.has_torch_function_unary(loss):
+        torch.autograd.backward(loss, inputs=inputs, retain_graph=retain_graph)
+        return
+    # What that call comes down to for a plain scalar. Its checks of the arguments take 3% of a small GAN's step.
+    torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
+        (loss,),
+        (torch.ones_like(loss),),
+        retain_graph,
+        False,
+        tuple(inputs or ()),
+        allow_unreachable=True,
+        accumulate_grad=True,
+    )
 
 
 def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradients:

@@ -1,7 +1,7 @@
 """One walk over an autograd graph: which leaves a backward can reach, and through which nodes."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from gradtight.training.autograd.compiled import edges_from, is_compiled
 from gradtight.training.autograd.reentrant import hidden_leaves, is_reentrant
 
 Node = Any  # torch.autograd.graph.Node does not declare what its many subclasses have
+Edge = tuple[Node, int]  # a node, and which of its outputs
 AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # a leaf's node has no public type
 
 
@@ -26,27 +27,26 @@ class Graph:
     """
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.leaves: dict[Tensor, Node] = {}
-        self.children: dict[Node, list[tuple[Node, int]]] = {}
+        children: dict[Node, Sequence[Edge]] = {}
+        self.children = children
         self.reentrant: dict[Node, set[Tensor]] = {}
+        accumulators = []
         edges = [_edge(tensor) for tensor in tensors if tensor.requires_grad]
-        while edges:
-            node, output = edges.pop()
-            if node is None:
-                continue
+        for node, output in edges:  # it grows as the walk goes on
             if type(node) is AccumulateGrad:
-                self.leaves[node.variable] = node
+                accumulators.append(node)
             elif isinstance(node, BackwardCFunction):
                 edges += self._enter_custom(node, output)
-            elif node not in self.children:
-                self.children[node] = below = node.next_functions
+            elif node and node not in children:
+                children[node] = below = node.next_functions
                 edges += below
+        self.leaves: dict[Tensor, Node] = {node.variable: node for node in dict.fromkeys(accumulators)}
 
-    def _enter_custom(self, node: Node, output: int) -> list[tuple[Node, int]]:
+    def _enter_custom(self, node: Node, output: int) -> Sequence[Edge]:
         if is_compiled(node):
-            known = self.children.setdefault(node, [])
+            known = self.children.get(node, ())
             new = [edge for edge in edges_from(node, output) if edge not in known]
-            known += new
+            self.children[node] = [*known, *new]
             return new
         if node in self.children:
             return []
@@ -57,8 +57,8 @@ class Graph:
             )
         if is_reentrant(node):
             self.reentrant[node] = hidden_leaves(node)
-        self.children[node] = below = node.next_functions
-        return list(below)
+        self.children[node] = node.next_functions
+        return self.children[node]
 
     def all_leaves(self) -> set[Tensor]:
         return set(self.leaves).union(*self.reentrant.values())
@@ -83,5 +83,5 @@ class Graph:
         return found
 
 
-def _edge(tensor: Tensor) -> tuple[Node, int]:
+def _edge(tensor: Tensor) -> Edge:
     return tensor.grad_fn or torch.autograd.graph.get_gradient_edge(tensor).node, tensor.output_nr

@@ -29,6 +29,8 @@ def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
 
 def refuse_if_stale(graph: Graph, own: Collection[Tensor], owner: str) -> None:
     for step in steps_since(_age(graph)):
+        if step.changed.isdisjoint(map(id, graph.leaves)):
+            continue
         # Part of a graph is often older than a step (G's forward, and D's step), but seldom holds its weights.
         held = [child for node, below in graph.children.items() if _time(node) < step.time for child, _ in below]
         suspects = [

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
+from gradtight.training.autograd.backward import run_backward
 
 _hosts: WeakSet["Host"] = WeakSet()
 
@@ -54,8 +55,7 @@ class Host:
         return nullcontext()
 
     def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
-        scaled = loss if self.scaler is None else self.scaler.scale(loss)
-        torch.autograd.backward(scaled, inputs=inputs, retain_graph=retain_graph)
+        run_backward(loss if self.scaler is None else self.scaler.scale(loss), inputs, retain_graph)
 
     def unscale(self, device: torch.device) -> Tensor | None:
         """Unscale the gradients if that is our part, and return the scale that is left on them."""
@@ -102,7 +102,7 @@ class LightningHost(Host):
         plugin, module = self._strategy.precision_plugin, self._strategy.lightning_module
         loss = plugin.pre_backward(loss, module)
         if self.borrows_scaler:
-            torch.autograd.backward(loss, inputs=inputs, retain_graph=retain_graph)  # the plugin has scaled it
+            run_backward(loss, inputs, retain_graph)  # the plugin has scaled it
         else:
             super().backward(loss, inputs, retain_graph)
         plugin.post_backward(loss, module)

@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 import torch
 from torch import Tensor
 
 _FEW_ELEMENTS = 100_000  # up to about here, copying them into one tensor is quicker than a call for each
+_is_sparse = attrgetter("is_sparse")
 
 
 def total_norm(grads: Sequence[Tensor]) -> Tensor:
@@ -24,7 +26,7 @@ def total_norm(grads: Sequence[Tensor]) -> Tensor:
 
 def quick_norm(grads: Sequence[Tensor]) -> Tensor:
     """The norm of a few small, plain gradients in two operations. Its last bits are not those of `total_norm`."""
-    if any(grad.is_sparse for grad in grads):
+    if any(map(_is_sparse, grads)):
         return total_norm(grads)
     return torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(grads))  # type: ignore[no-any-return]
 
