@@ -25,10 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"gradtight {version('gradtight')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name in COMMANDS:
-        try:
-            import_module(f"gradtight.cli.{name}").add_to(commands)
-        except ModuleNotFoundError:
-            continue
+        import_module(f"gradtight.cli.{name}").add_to(commands)
     options = parser.parse_args(arguments)
     try:
         return int(options.run(options))

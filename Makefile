@@ -1,0 +1,38 @@
+# Each target sets up what it needs in .venv.
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+
+.PHONY: demo test lint wheel bench
+
+# One thread: at this size a second gains little, and on a busy machine it costs a lot.
+demo: .venv/recipes.stamp
+	$(BIN)/gradtight audit examples/leaking_gan.py; test $$? -eq 1
+	OMP_NUM_THREADS=1 $(BIN)/gradtight train dcgan --data examples/fashion-mnist --out runs/demo \
+		--width 16 --batch-size 32 --learning-rate 1e-3 --steps 2250 --resume
+
+test: .venv/dev.stamp
+	$(BIN)/pytest -q -n auto --maxprocesses 8
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel: .venv/dev.stamp
+	$(BIN)/python -m build --outdir dist
+
+bench: .venv/dev.stamp
+	$(BIN)/python -m benchmarks $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/recipes.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q "$(TORCH)" -e ".[recipes]"
+	touch $@
+
+.venv/dev.stamp: pyproject.toml | $(BIN)/python
+	$(BIN)/pip install -q "$(TORCH)" -e ".[recipes,tensorboard,dev]"
+	touch $@ .venv/recipes.stamp
