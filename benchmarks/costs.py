@@ -3,7 +3,9 @@
 import json
 import math
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -13,14 +15,21 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode
 
 
-def flops(work: Callable[[], object]) -> int:
+@dataclass
+class Count:
+    value: int = 0
+    """Known once the block has ended."""
+
+
+@contextmanager
+def flops() -> Iterator[Count]:
     """In convolutions and matrix products."""
     formulas = {torch.ops.aten.convolution_backward: _convolution_backward}
     with FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         counter.mod_tracker.__exit__()  # its hooks ask for gradients of their own, which `backward(inputs=)` refuses
-        work()
+        yield (count := Count())
         counter.mod_tracker.__enter__()
-    return counter.get_total_flops()
+    count.value = counter.get_total_flops()
 
 
 def _convolution_backward(grad: torch.Size, input: torch.Size, weight: torch.Size, *options: Any, **_: Any) -> int:
@@ -30,10 +39,11 @@ def _convolution_backward(grad: torch.Size, input: torch.Size, weight: torch.Siz
     return 2 * batch * math.prod(places) * math.prod(weight) * int(for_input + for_weight)
 
 
-def peak_bytes(work: Callable[[], object], device: str) -> int:
-    """The most that torch's allocator holds at once for tensors and workspaces made during `work`."""
+@contextmanager
+def peak_bytes(device: str) -> Iterator[Count]:
+    """The most that torch's allocator holds at once for tensors and workspaces made in the block."""
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
+        yield (count := Count())
     # The trace is the profiler's only public record of single allocations.
     with tempfile.TemporaryDirectory() as folder:
         trace = Path(folder, "trace.json")
@@ -41,5 +51,5 @@ def peak_bytes(work: Callable[[], object], device: str) -> int:
         events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
     on_cpu = torch.device(device).type == "cpu"
     changes = [event["args"] for event in sorted(events, key=lambda event: event["ts"])]
-    sizes: list[int] = [change["Bytes"] for change in changes if (change["Device Type"] == 0) == on_cpu]
-    return max(accumulate(sizes))
+    sizes = [change["Bytes"] for change in changes if (change["Device Type"] == 0) == on_cpu]
+    count.value = max(accumulate(sizes))

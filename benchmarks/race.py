@@ -1,4 +1,4 @@
-"""Timing by turns. Each contender has a process of its own, and one runs at a time, so all meet the same machine."""
+"""Timing by turns. Each contender has a process of its own, and they alternate, so all meet the same machine."""
 
 import json
 import math
@@ -25,6 +25,8 @@ class Contender:
     """The arguments of `workloads.build`."""
     under: Sequence[str] = ()
     """A gradtight command to run it under, such as `["audit"]`."""
+    faulty: bool = False
+    """Whether that command may end in failure."""
 
 
 @dataclass(frozen=True)
@@ -49,46 +51,63 @@ class Run:
         return None if self.digest == other.digest else math.dist(self.moves, other.moves) / math.hypot(*other.moves)
 
 
-def race(contenders: Mapping[str, Contender], device: str, *, turns: int, steps: int) -> dict[str, Run]:
-    """Give each contender `turns` turns of `steps` batches, in a new order each round."""
+def race(
+    contenders: Mapping[str, Contender], device: str, *, turns: int, steps: int, together: bool = False
+) -> dict[str, Run]:
+    """Give each contender `turns` turns of `steps` batches, in a new order each round.
+
+    A machine's speed drifts within a long step. So with `together`, where CPU time is what counts and processes
+    can be pinned, all take each turn at once on one core, which the system hands round every few milliseconds.
+    """
+    together = together and device == "cpu" and hasattr(os, "sched_setaffinity")
     with ExitStack() as stack:
         runners = {
             name: stack.enter_context(_started(contender, device=device, turns=turns, steps=steps))
             for name, contender in contenders.items()
         }
-        for runner in runners.values():
-            runner.listen()
         order, shuffle = list(runners.values()), random.Random(0).shuffle
-        for _ in range(turns - 1):
+        for runner in order:
+            runner.listen()
+            if together:
+                os.sched_setaffinity(runner.news, {max(os.sched_getaffinity(0))})
+        for _ in range(turns):
             shuffle(order)
-            for runner in order:
-                runner.take_turn()
-        return {name: runner.finish() for name, runner in runners.items()}
+            for group in [order] if together else [[runner] for runner in order]:
+                _take_turn(group)
+        return {name: runner.finish(contenders[name].faulty) for name, runner in runners.items()}
+
+
+def _take_turn(group: Sequence["_Runner"]) -> None:
+    for runner in group:
+        print(file=runner.process.stdin, flush=True)
+    for runner in group:
+        runner.listen()
 
 
 @dataclass
 class _Runner:
     process: subprocess.Popen[str]
     errors: IO[str]
+    news: Any = None
+    """The last thing that it said: its process id while it waits, and its results at the end."""
 
-    def listen(self) -> Any:
+    def listen(self) -> None:
         assert self.process.stdout is not None
         try:
-            return json.loads(self.process.stdout.readline())
+            self.news = json.loads(self.process.stdout.readline())
         except json.JSONDecodeError:
-            self.process.communicate()
-            self.errors.seek(0)
-            raise SystemExit(f"A contender failed: {self.process.args}\n{self.errors.read()}") from None
+            raise self._failure(self.process.communicate()[0]) from None
 
-    def take_turn(self) -> Any:
-        print(file=self.process.stdin, flush=True)
-        return self.listen()
+    def finish(self, faulty: bool) -> Run:
+        before = _children_seconds()
+        output, _ = self.process.communicate()
+        if self.process.returncode and not faulty:
+            raise self._failure(output)
+        return Run(**self.news, command_seconds=_children_seconds() - before)
 
-    def finish(self) -> Run:
-        """Take the last turn, and wait until the command has ended."""
-        result, before = self.take_turn(), _children_seconds()
-        self.process.communicate()
-        return Run(**result, command_seconds=_children_seconds() - before)
+    def _failure(self, output: str) -> SystemExit:
+        self.errors.seek(0)
+        return SystemExit(f"A contender failed: {self.process.args!r}\n{output}{self.errors.read()}")
 
 
 @contextmanager

@@ -5,6 +5,7 @@ A line on standard input hands it the baton, and a line of JSON on standard outp
 
 import hashlib
 import json
+import os
 import sys
 import time
 from collections.abc import Iterator
@@ -36,7 +37,7 @@ class Turns:
     def __iter__(self) -> Iterator[Batch]:
         for _ in range(self.turns):
             self.end_turn()
-            _say(None)
+            _say(os.getpid())
             if not sys.stdin.readline():
                 sys.exit("The race was called off.")
             self._started = self._clock()
@@ -75,3 +76,4 @@ def _say(news: object) -> None:
 if __name__ == "__main__":
     with redirect_stdout(sys.stderr):
         _say(run(**json.loads(sys.argv[1])))
+    sys.stdin.read()  # ending now would take the machine from those who still have a turn

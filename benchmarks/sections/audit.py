@@ -2,12 +2,13 @@
 
 import json
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks.race import Contender, Run, race
 from benchmarks.results import Figure, Result
-from benchmarks.sections.loops import SMALL, same_weights
+from benchmarks.sections.loops import SMALL, SMALL_FUSED, same_weights
 from benchmarks.ways import TUNED
 from benchmarks.ways.by_hand import LEAK_STARTS
 
@@ -17,18 +18,20 @@ _GROWN = {"parameter tensors": {"layers": 100}, "parameter elements": {"width": 
 
 def hifigan(device: str) -> Result:
     tiny = {"name": "hifigan", "size": "tiny", "batch_size": 8}
-    return Result("Audit, tiny HiFi-GAN, 150 steps", _overhead(*_pair(tiny, device, turns=75, steps=2), limit=1.05))
+    return Result(
+        "Audit, tiny HiFi-GAN, 150 steps", _overhead(*_pair(tiny, device, turns=30, steps=5, together=True), limit=1.05)
+    )
 
 
 def small(device: str) -> Result:
-    figures = _overhead(*_pair(SMALL, device, turns=100, steps=30), limit=1.3)
-    _, rules = _audited("by_hand:late_leak", SMALL, device, turns=1, steps=3000)
+    figures = _overhead(*_pair(SMALL, device, turns=300, steps=10), limit=1.3)
+    _, rules = _audited(Contender("by_hand:late_leak", SMALL, faulty=True), device, turns=1, steps=3000)
     late = Figure(f"a leak from step {LEAK_STARTS:,} on", ", ".join(rules) or "missed", "leak", "leak" in rules)
     return Result("Audit, small GAN, 3,000 steps", [*figures, late])
 
 
 def memory(device: str) -> Result:
-    runs, _ = _audited(TUNED, SMALL, device, turns=10, steps=3000)
+    runs, _ = _audited(Contender(TUNED, SMALL_FUSED), device, turns=10, steps=3000)
     first, *later = runs["audited"].resident
     figure = Figure.at_most("growth in memory since step 3,000", (max(later) - first) / 1e6, 10, " MB")
     return Result("Audit, small GAN, 30,000 steps", [figure])
@@ -44,7 +47,7 @@ def growth(device: str) -> Result:
 
 
 def _added_seconds(options: dict[str, int], device: str) -> float:
-    plain, audited = _pair({"name": "deep", **options}, device, turns=50, steps=2)
+    plain, audited = _pair({"name": "deep", **options}, device, turns=10, steps=10, together=True)
     return sum(audited.seconds) - sum(plain.seconds)
 
 
@@ -57,24 +60,20 @@ def _overhead(plain: Run, audited: Run, limit: float) -> list[Figure]:
     ]
 
 
-def _pair(workload: dict[str, Any], device: str, *, turns: int, steps: int) -> tuple[Run, Run]:
-    runs, rules = _audited(TUNED, workload, device, turns=turns, steps=steps, plain=Contender(TUNED, workload))
-    if rules:
-        raise SystemExit(f"The audit reports {', '.join(rules)} in a correct loop on {workload}.")
+def _pair(workload: dict[str, Any], device: str, **plan: Any) -> tuple[Run, Run]:
+    runs, _ = _audited(Contender(TUNED, workload), device, beside_plain=True, **plan)
     return runs["plain"], runs["audited"]
 
 
 def _audited(
-    way: str, workload: dict[str, Any], device: str, *, turns: int, steps: int, **others: Contender
+    plain: Contender, device: str, beside_plain: bool = False, **plan: Any
 ) -> tuple[dict[str, Run], list[str]]:
     """The runs, and the rules of the errors and warnings that the audit found."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "report.json")
-        audited = Contender(way, workload, under=["audit", "--json", str(path)])
-        runs = race({"audited": audited, **others}, device, turns=turns, steps=steps)
+        audited = replace(plain, under=["audit", "--json", str(path)])
+        runs = race({"audited": audited} | ({"plain": plain} if beside_plain else {}), device, **plan)
         report = json.loads(path.read_bytes())
-    if report["steps"] != 2 * turns * steps:
-        raise SystemExit(
-            f"The audit saw {report['steps']} of {2 * turns * steps} optimizer steps: {report['unchecked']}"
-        )
+    if report["steps"] != (taken := 2 * plan["turns"] * plan["steps"]):
+        raise SystemExit(f"The audit saw {report['steps']} of {taken} optimizer steps: {report['unchecked']}")
     return runs, sorted({finding["rule"] for finding in report["findings"] if finding["severity"] != "note"})

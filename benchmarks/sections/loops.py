@@ -6,30 +6,31 @@ from typing import Any
 from benchmarks import costs, ways, workloads
 from benchmarks.race import Contender, Run, race
 from benchmarks.results import Figure, Loop, Result
-from benchmarks.ways import FRAMEWORKS, TUNED, WAYS
+from benchmarks.ways import FIT, FRAMEWORKS, TUNED, WAYS
 
 HALF_HIFIGAN = {"name": "hifigan", "size": "half", "batch_size": 2}
 SMALL = {"name": "small"}
+SMALL_FUSED = {"name": "small", "fused": True}
 CONTROL = "Tuned loop again"  # its distance from 1 is the method's own error
 _JUDGED = ("Updater", "Engine")
 
 
 def hifigan(device: str) -> Result:
-    loops = _measure(HALF_HIFIGAN, device, turns=9, steps=1)
+    loops = _long_steps(HALF_HIFIGAN, device, turns=5)
     return _result("Half-width HiFi-GAN", loops, _within(loops, 1.03))
 
 
 def dcgan(device: str) -> Result:
-    return _result("DCGAN", _measure({"name": "dcgan", "batch_size": 16}, device, turns=9, steps=1), [])
+    return _result("DCGAN", _long_steps({"name": "dcgan", "batch_size": 16}, device, turns=6), [])
 
 
 def small(device: str) -> Result:
-    loops = _measure(SMALL, device, turns=41, steps=30)
+    loops = _short_steps(SMALL, device)
     return _result("Small GAN", loops, _within(loops, 1.15) + _against_frameworks(loops))
 
 
 def small_fused(device: str) -> Result:
-    return _result("Small GAN, fused Adam", _measure(SMALL | {"fused": True}, device, turns=41, steps=30), [])
+    return _result("Small GAN, fused Adam", _short_steps(SMALL_FUSED, device), [])
 
 
 def same_weights(what: str, gaps: list[float | None]) -> Figure:
@@ -54,11 +55,21 @@ def _against_frameworks(loops: dict[str, Loop]) -> list[Figure]:
     return figures
 
 
-def _measure(workload: dict[str, Any], device: str, *, turns: int, steps: int) -> dict[str, Loop]:
+def _long_steps(workload: dict[str, Any], device: str, turns: int) -> dict[str, Loop]:
+    names = {way: way for way in WAYS if way != FIT}
+    return _measure(names, workload, device, turns=turns, steps=1, together=True)
+
+
+def _short_steps(workload: dict[str, Any], device: str) -> dict[str, Loop]:
+    """A turn of ten steps holds one of the rows that `fit` logs."""
     names = {TUNED: TUNED, CONTROL: TUNED} | {way: way for way in WAYS}
-    runs = race({name: Contender(way, workload) for name, way in names.items()}, device, turns=turns, steps=steps)
-    counts = {way: _count(ways.load(way), workload, device) for way in WAYS}
-    return {name: _loop(name, runs[name], runs[TUNED], steps, *counts[way]) for name, way in names.items()}
+    return _measure(names, workload, device, turns=121, steps=10)
+
+
+def _measure(names: dict[str, str], workload: dict[str, Any], device: str, **plan: Any) -> dict[str, Loop]:
+    runs = race({name: Contender(way, workload) for name, way in names.items()}, device, **plan)
+    counts = {way: _count(ways.load(way), workload, device) for way in dict.fromkeys(names.values())}
+    return {name: _loop(name, runs[name], runs[TUNED], plan["steps"], *counts[way]) for name, way in names.items()}
 
 
 def _loop(name: str, run: Run, tuned: Run, steps: int, flops: int, peak: int) -> Loop:
@@ -66,10 +77,8 @@ def _loop(name: str, run: Run, tuned: Run, steps: int, flops: int, peak: int) ->
 
 
 def _count(way: ways.Way, workload: dict[str, Any], device: str) -> tuple[int, int]:
-    """FLOPs of a step, and peak memory up to the second step, which is the first with the optimizers' state."""
-
-    def train(steps: int) -> None:
+    """FLOPs of a step, and peak memory. Only the second step has the optimizers' state beside its activations."""
+    with costs.flops() as flops, costs.peak_bytes(device) as peak:
         gan = workloads.build(device=device, **workload)
-        way(gan, gan.loader(steps))
-
-    return costs.flops(lambda: train(1)), costs.peak_bytes(lambda: train(2), device)
+        way(gan, gan.loader(2))
+    return flops.value // 2, peak.value

@@ -25,7 +25,7 @@ def speed(device: str) -> Result:
             "usual": Contender(USUAL, v2 | {"fused": None}),
             "recipe": Contender("in_gradtight:recipe", v2 | {"fast": True}),
         }
-        usual, recipe = race(contenders, device, turns=4, steps=1).values()
+        usual, recipe = race(contenders, device, turns=3, steps=1, together=True).values()
     speedup, gap = usual.time_over(recipe), recipe.gap_to(usual) or 0
     seconds = [statistics.median(run.seconds[1:]) for run in (recipe, usual)]
     figures = [
@@ -50,7 +50,9 @@ def _step_bytes(device: str, count: int) -> int:
     gan = workloads.build("hifigan", device, size="half", batch_size=16)
     batch = next(gan.batches)
     engine_of(gan).step({"audio": batch["audio"][:1]})  # makes the optimizers' state
-    return costs.peak_bytes(lambda: engine_of(gan, count).step(batch), device)
+    with costs.peak_bytes(device) as peak:
+        engine_of(gan, count).step(batch)
+    return peak.value
 
 
 def _write_recordings(folder: Path) -> None:

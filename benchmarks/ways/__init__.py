@@ -9,12 +9,13 @@ from gradtight.recipes.loader import Batch
 
 TUNED = "Tuned loop"
 USUAL = "Usual loop"
+FIT = "Engine.fit"
 FRAMEWORKS = {
     "Lightning": "in_lightning:train",
     "Accelerate": "in_accelerate:train",
     "Coqui Trainer": "in_coqui:train",
 }
-OURS = {"Updater": "in_gradtight:updaters", "Engine": "in_gradtight:engine", "Engine.fit": "in_gradtight:fit"}
+OURS = {"Updater": "in_gradtight:updaters", "Engine": "in_gradtight:engine", FIT: "in_gradtight:fit"}
 WAYS = {TUNED: "by_hand:tuned", USUAL: "by_hand:usual"} | FRAMEWORKS | OURS
 
 

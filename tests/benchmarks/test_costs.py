@@ -10,18 +10,21 @@ from benchmarks import costs
 def test_each_gradient_of_a_convolution_costs_its_forward(kind, groups):
     layer = kind(8, 16, 3, stride=2, groups=groups)
     signal = torch.randn(2, 8, *[9] * len(layer.kernel_size))
-    forward = costs.flops(lambda: layer(signal))
-    assert forward > 0
-    assert costs.flops(lambda: layer(signal).sum().backward()) == 2 * forward
-    assert costs.flops(lambda: layer(signal.requires_grad_()).sum().backward()) == 3 * forward
+    with costs.flops() as forward:
+        layer(signal)
+    with costs.flops() as for_weight:
+        layer(signal).sum().backward()
+    with costs.flops() as for_both:
+        layer(signal.requires_grad_()).sum().backward()
+    assert forward.value > 0
+    assert (for_weight.value, for_both.value) == (2 * forward.value, 3 * forward.value)
 
 
 def test_the_peak_counts_what_is_made_and_alive_at_once():
-    earlier = torch.empty(10_000, dtype=torch.uint8)
-
-    def work():
-        kept = earlier.new_empty(1000)
-        kept.new_empty(3000)
-        kept.new_empty(2000)
-
-    assert [costs.peak_bytes(work, "cpu") for _ in range(2)] == [4000, 4000]
+    kept = [torch.empty(10_000, dtype=torch.uint8)]
+    for _ in range(2):
+        with costs.peak_bytes("cpu") as peak:
+            kept.append(kept[0].new_empty(1000))
+            kept[0].new_empty(3000)
+            kept[0].new_empty(2000)
+        assert peak.value == 4000

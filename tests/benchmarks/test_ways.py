@@ -51,7 +51,11 @@ def test_the_recipe_does_the_work_of_the_usual_loop():
 
 
 def test_only_the_usual_loop_does_more_arithmetic_than_the_tuned_one():
-    flops = {way: costs.flops(lambda way=way: trained(way, "small", steps=1)) for way in ways.WAYS}
+    flops = {}
+    for way in ways.WAYS:
+        with costs.flops() as count:
+            trained(way, "small", steps=1)
+        flops[way] = count.value
     weight_gradients_of_d = 2 * 64 * (64 * 64 + 64 * 64 + 64)
     assert flops.pop(ways.USUAL) == flops[ways.TUNED] + weight_gradients_of_d
     assert len(set(flops.values())) == 1
