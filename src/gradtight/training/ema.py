@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gradtight.errors import GradtightError
 from gradtight.training.callbacks import Callback
 from gradtight.training.checkpoints.tensors import sharded_like
-from gradtight.training.wrappers import plain_names, reshard
+from gradtight.training.unwrapping import plain_names, reshard
 
 if TYPE_CHECKING:
     from gradtight.training.engine import Engine

@@ -10,11 +10,11 @@ import torch
 
 from gradtight.errors import GradtightError
 from gradtight.training.data.batches import Batches
-from gradtight.training.distributed import explaining_lost_ranks
 from gradtight.training.generators import generators_of
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.options import Options
 from gradtight.training.loop.run import Run
+from gradtight.training.replicas.world import explaining_lost_ranks
 
 if TYPE_CHECKING:
     from gradtight.training.engine import Engine

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gradtight.training.checkpoints.encoding import is_stateful
 from gradtight.training.discovery import networks_of
-from gradtight.training.wrappers import reshard
+from gradtight.training.unwrapping import reshard
 
 if TYPE_CHECKING:
     from gradtight.training.engine import Engine

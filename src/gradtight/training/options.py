@@ -1,6 +1,7 @@
-"""Refusing wrong options of an Updater, a Phase or an Engine."""
+"""Refusing wrong options of an Updater, a Phase, an Engine or its fit."""
 
 import math
+from numbers import Integral
 from typing import Any, get_args
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -15,7 +16,7 @@ def check_choice(owner: str, option: str, value: object, choices: Any) -> None:
 
 
 def check_count(owner: str, option: str, value: object, least: int = 1) -> None:
-    if not isinstance(value, int) or value < least:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
         raise GradtightError(f"{owner}: {option} is {value!r}. Give a whole number, {least} or more.")
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradtight as gt
-from gradtight.training.distributed import rank
+from gradtight.training.replicas.world import rank
 from tests.ranks import on_ranks, outcomes_on_ranks
 from tests.training.runs import assert_same, at_step, batches, hook, line, rows, saved_steps, weights
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from gradtight.training.distributed import rank
+from gradtight.training.replicas.world import rank
 from tests.ranks import on_ranks, outcomes_on_ranks
 from tests.training import runs
 from tests.training.runs import (

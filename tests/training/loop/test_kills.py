@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from gradtight.training.distributed import rank
+from gradtight.training.replicas.world import rank
 from tests.ranks import on_ranks, outcomes_on_ranks
 from tests.training.runs import assert_same, everything, fit, gan, hook, no_warnings, saved_steps
 

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim.lr_scheduler import StepLR
 
 import gradtight as gt
-from gradtight.training.distributed import rank, world_size
+from gradtight.training.replicas.world import rank, world_size
 from tests.ranks import on_ranks, outcomes_on_ranks
 from tests.training import runs
 from tests.training.runs import assert_same, batches, everything, fit, gan, hook, line, rows, weights

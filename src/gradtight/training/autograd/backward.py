@@ -48,7 +48,7 @@ def run_backward(loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) 
         torch.autograd.backward(loss, inputs=inputs, retain_graph=retain_graph)
         return
     # What that call comes down to for a plain scalar. Its checks of the arguments take 3% of a small GAN's step.
-    torch.autograd._engine_run_backward(  # type: ignore[attr-defined]
+    torch.autograd._engine_run_backward(
         (loss,),
         (torch.ones_like(loss),),
         retain_graph,

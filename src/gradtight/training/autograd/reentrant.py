@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtight.training.autograd.steps import every_trained_leaf
+from gradtight.training.shards import is_shard
 
 _PLAIN = (type(None), int, float, str, bytes, type, slice, torch.dtype, torch.device)
 
@@ -37,7 +38,7 @@ def hidden_leaves(node: Any) -> set[Tensor]:
             todo += inside
         else:
             leaves |= every_trained_leaf()
-    if any(hasattr(leaf, "device_mesh") for leaf in leaves):  # FSDP2 will swap these for others
+    if any(is_shard(leaf) for leaf in leaves):  # FSDP2 will swap these for others
         leaves |= every_trained_leaf()
     return {leaf for leaf in leaves if leaf.requires_grad and leaf.is_leaf}
 

@@ -129,7 +129,7 @@ _time = methodcaller("_sequence_nr")
 
 
 def _age(graph: Graph) -> float:
-    return min(map(_time, graph.children), default=math.inf)  # type: ignore[no-any-return]
+    return min(map(_time, graph.children), default=math.inf)
 
 
 def _size(node: Node) -> int:

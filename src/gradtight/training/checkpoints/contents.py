@@ -11,7 +11,7 @@ from gradtight.errors import GradtightError
 from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.tensors import sharded_like
 from gradtight.training.inventory import Inventory
-from gradtight.training.wrappers import plain_names
+from gradtight.training.unwrapping import plain_names
 
 if TYPE_CHECKING:
     from gradtight.training.updater import Updater

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor
 
 from gradtight.errors import GradtightError
 from gradtight.training.checkpoints.tensors import bytes_of, stored
-from gradtight.training.distributed import from_all, on_first, rank, together, world_size
+from gradtight.training.replicas.world import from_all, on_first, rank, together, world_size
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

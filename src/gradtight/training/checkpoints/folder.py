@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.checkpoints import files
-from gradtight.training.distributed import on_first, rank, together
+from gradtight.training.replicas.world import on_first, rank, together
 
 
 class Folder:

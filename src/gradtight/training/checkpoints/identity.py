@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.distributed import rank
 from gradtight.training.inventory import Inventory
-from gradtight.training.wrappers import plain_names, reshard
+from gradtight.training.replicas.world import rank
+from gradtight.training.unwrapping import plain_names, reshard
 
 if TYPE_CHECKING:
     from gradtight.training.updater import Updater

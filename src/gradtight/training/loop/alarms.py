@@ -6,7 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from gradtight.training.distributed import Poll, from_all, rank
+from gradtight.training.replicas.world import Poll, from_all, rank
 
 _TIMER = 1  # Below both signals' numbers, so that in a poll a signal wins.
 

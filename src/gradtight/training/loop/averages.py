@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from gradtight.training.distributed import from_all
+from gradtight.training.replicas.world import from_all
 
 if TYPE_CHECKING:
     from gradtight.training.updater import Update

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from gradtight.training.distributed import copy_from_first
-from gradtight.training.wrappers import buffer_broadcasts, reshard, set_buffer_broadcasts, submodules
+from gradtight.training.replicas.world import copy_from_first
+from gradtight.training.unwrapping import buffer_broadcasts, reshard, set_buffer_broadcasts, submodules
 
 
 @contextmanager

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from numbers import Integral, Real
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from gradtight.errors import GradtightError
+from gradtight.training.options import check_count
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,11 +27,11 @@ class Options:
     progress: bool
 
     def __post_init__(self) -> None:
-        _check_count("steps", self.steps, least=0)
-        _check_count("log_every", self.log_every, least=1)
+        check_count("fit", "steps", self.steps, least=0)
+        check_count("fit", "log_every", self.log_every)
         for name in ("validate_every", "checkpoint_every", "keep"):
             if getattr(self, name) is not None:
-                _check_count(name, getattr(self, name), least=1)
+                check_count("fit", name, getattr(self, name))
         minutes = self.checkpoint_minutes
         if minutes is not None and not (isinstance(minutes, Real) and minutes >= 0):
             raise GradtightError(f"checkpoint_minutes must be None or a number from 0 up, not {minutes!r}.")
@@ -43,8 +44,3 @@ class Options:
         }.items():
             if getattr(self, name) and getattr(self, needed) is None:
                 raise GradtightError(f"{name} does nothing without {needed}. Give both, or neither.")
-
-
-def _check_count(name: str, value: object, *, least: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise GradtightError(f"{name} must be a whole number from {least} up, not {value!r}.")

@@ -9,7 +9,6 @@ from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.data.batches import Batches
 from gradtight.training.data.bookmarks import END
 from gradtight.training.data.shield import shielded_workers
-from gradtight.training.distributed import on_first, rank
 from gradtight.training.generators import preserved
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.alarms import Alarms
@@ -21,6 +20,7 @@ from gradtight.training.loop.options import Options
 from gradtight.training.loop.schedulers import Schedulers
 from gradtight.training.loop.storage import Storage
 from gradtight.training.nests import map_tensors
+from gradtight.training.replicas.world import on_first, rank
 
 
 class Run:
@@ -157,8 +157,7 @@ class Run:
         return every is not None and self._engine.step_count % every == 0
 
     def _fire(self, hook: str, *arguments: Any) -> None:
-        for callback in self._engine.callbacks:
-            getattr(callback, hook)(self._engine, *arguments)
+        self._engine._notify(hook, arguments)
 
 
 def _as_totals(result: Any) -> dict[str, list[float]]:

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from gradtight.errors import GradtightError
 from gradtight.training.data.sources import length_of
-from gradtight.training.distributed import from_all
 from gradtight.training.loop.log import Row
+from gradtight.training.replicas.world import from_all
 
 if TYPE_CHECKING:
     from gradtight.training.engine import Engine

@@ -13,12 +13,12 @@ from gradtight.training.checkpoints.encoding import Encoder
 from gradtight.training.checkpoints.folder import Folder
 from gradtight.training.checkpoints.identity import check_identity, identity
 from gradtight.training.data.batches import Batches
-from gradtight.training.distributed import on_first, rank, together, world_size
 from gradtight.training.generators import branch, get_states, preserved, set_states
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.averages import Averages
 from gradtight.training.loop.log import MetricsLog, Row
-from gradtight.training.wrappers import buffer_broadcasts, set_buffer_broadcasts
+from gradtight.training.replicas.world import on_first, rank, together, world_size
+from gradtight.training.unwrapping import buffer_broadcasts, set_buffer_broadcasts
 
 
 class Storage:

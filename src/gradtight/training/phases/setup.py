@@ -16,6 +16,7 @@ from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.skipping import on_all_or_none
 from gradtight.training.replicas.team import Ranks, Team
 from gradtight.training.replicas.wrappers import Wrappers
+from gradtight.training.shards import is_shard
 from gradtight.training.update.core import Core
 
 
@@ -37,7 +38,7 @@ class Setup:
         self.team = _one_team(self.layouts)
         self._communicating = wrappers.communicating()
         # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.
-        plain = {each for layout in self.layouts for each in layout.parameters if not hasattr(each, "device_mesh")}
+        plain = {each for layout in self.layouts for each in layout.parameters if not is_shard(each)}
         self.others = {core: plain.difference(core.layout.parameters) for core in cores}
 
     def is_current(self) -> bool:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.nests import tensors_in
+from gradtight.training.shards import mesh_of
 
 _watched: WeakSet[nn.Module] = WeakSet()
 _differentiated_twice: WeakSet[nn.Module] = WeakSet()
@@ -36,7 +37,7 @@ class Sharded:
         return [entry.sharded_param for entry in self._entries]
 
     def ranks(self) -> list[int]:
-        return list(self._entries[0].sharded_param.device_mesh.mesh.flatten().tolist())
+        return list(mesh_of(self._entries[0].sharded_param).mesh.flatten().tolist())
 
     def twins(self) -> dict[Tensor, Tensor]:
         """The gathered twin of each parameter that has been through a forward."""

@@ -18,6 +18,7 @@ from gradtight.training.replicas import ddp
 from gradtight.training.replicas.fsdp import Sharded
 from gradtight.training.replicas.team import Ranks, Team
 from gradtight.training.replicas.wrappers import Wrappers
+from gradtight.training.shards import is_shard
 
 
 class Layout:
@@ -50,7 +51,7 @@ class Layout:
     def join(self, team: Ranks) -> None:
         self.team = team
         loose = [each for each in self.parameters if each not in self._holder]
-        if any(hasattr(each, "device_mesh") for each in loose):
+        if any(is_shard(each) for each in loose):
             raise GradtightError(f"{self.owner} has DTensor parameters outside any fully_shard. Shard them too.")
         sums = team.exchange([(each.double().sum().item(), each.double().abs().sum().item()) for each in loose])
         if unequal := [each for each, *values in zip(loose, *sums, strict=True) if len(set(values)) > 1]:
@@ -143,6 +144,6 @@ class Layout:
 def _zeros(parameter: Tensor, is_sparse: bool) -> Tensor:
     if is_sparse:
         return parameter.new_zeros(()).expand(parameter.shape).to_sparse(1)
-    if hasattr(parameter, "device_mesh"):
+    if is_shard(parameter):
         return torch.zeros(parameter.shape, dtype=parameter.dtype, device=parameter.device)
     return torch.zeros_like(parameter)

@@ -7,6 +7,8 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
+from gradtight.training.shards import local, mesh_of, whole
+
 _FEW_ELEMENTS = 100_000  # up to about here, copying them into one tensor is quicker than a call for each
 _is_sparse = attrgetter("is_sparse")
 
@@ -16,7 +18,7 @@ def total_norm(grads: Sequence[Tensor]) -> Tensor:
     kinds = {(type(grad), grad.layout, grad.dtype, grad.device) for grad in grads}
     if any(kind is not Tensor or layout is not torch.strided for kind, layout, _, _ in kinds):
         parts = [torch.nn.utils.get_total_norm(group) for group in _alike([_values(grad) for grad in grads])]
-        norms = torch.stack([_whole(norm).to(grads[0].device) for norm in parts])
+        norms = torch.stack([whole(norm).to(grads[0].device) for norm in parts])
     elif len(kinds) > 1:
         return torch.nn.utils.get_total_norm(grads)
     else:  # the same sums as get_total_norm, whose sorting by device takes longer than a small network's norm
@@ -41,7 +43,7 @@ def checked_norm(grads: Sequence[Tensor], norm: Tensor) -> tuple[Tensor, bool]:
     if math.isfinite(norm.item()):
         return norm, True
     # The squares of finite elements can overflow too.
-    peaks = [_whole(values.abs().max()).item() for values in map(_values, grads) if values.numel()]
+    peaks = [whole(values.abs().max()).item() for values in map(_values, grads) if values.numel()]
     if not all(map(math.isfinite, peaks)):
         return norm, False
     peak = max(peaks)
@@ -64,7 +66,7 @@ def clip_by_value(grads: Sequence[Tensor], limit: float | Tensor) -> None:
 def _alike(tensors: Sequence[Tensor]) -> list[list[Tensor]]:
     groups: dict[object, list[Tensor]] = {}
     for tensor in tensors:
-        groups.setdefault((getattr(tensor, "device_mesh", None), tensor.device), []).append(tensor)
+        groups.setdefault((mesh_of(tensor), tensor.device), []).append(tensor)
     return list(groups.values())
 
 
@@ -74,10 +76,4 @@ def _values(grad: Tensor) -> Tensor:
 
 def _local(grad: Tensor) -> Tensor:
     """The dense tensor that holds this rank's elements, to be changed in place."""
-    if grad.is_sparse:
-        return grad._values()  # values() refuses a tensor that is not coalesced
-    return grad.to_local() if hasattr(grad, "to_local") else grad
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return grad._values() if grad.is_sparse else local(grad)  # values() refuses a tensor that is not coalesced

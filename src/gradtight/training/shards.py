@@ -1,0 +1,24 @@
+"""DTensors, known by their mesh so that an Updater need not import torch.distributed.tensor."""
+
+from typing import Any
+
+from torch import Tensor
+
+
+def mesh_of(tensor: Tensor) -> Any:
+    """None for a plain tensor."""
+    return getattr(tensor, "device_mesh", None)
+
+
+def is_shard(tensor: Tensor) -> bool:
+    return mesh_of(tensor) is not None
+
+
+def local(tensor: Any) -> Tensor:
+    """This rank's elements, to be changed in place."""
+    return tensor.to_local() if is_shard(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def whole(tensor: Any) -> Tensor:
+    """All ranks must call it."""
+    return tensor.full_tensor() if is_shard(tensor) else tensor  # type: ignore[no-any-return]
