@@ -137,10 +137,10 @@ def test_a_plateau_scheduler_that_would_never_step_is_refused(options, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steps": -1}, "steps must be"),
-        ({"steps": 1e3}, "steps must be"),
-        ({"log_every": 0}, "log_every must be"),
-        ({"keep": 0}, "keep must be"),
+        ({"steps": -1}, "steps is .* whole number"),
+        ({"steps": 1e3}, "steps is .* whole number"),
+        ({"log_every": 0}, "log_every is .* whole number"),
+        ({"keep": 0}, "keep is .* whole number"),
         ({"checkpoint_minutes": "5"}, "checkpoint_minutes must be"),
         ({"checkpoint_every": 5}, "without out"),
         ({"validate_every": 5}, "without validate"),
