@@ -1,9 +1,9 @@
 """What a rule returns: a finding that still refers to the run's own records, and the words to build one."""
 
-import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import NamedTuple
 
 from gradtight.audit.history import Loss
@@ -44,7 +44,7 @@ def networks(params: Iterable[Param]) -> list[str]:
         groups.setdefault(name.split(".")[0], []).append(name.split("."))
     found = []
     for names in groups.values():
-        common = os.path.commonprefix(names)
+        common = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*names, strict=False))]
         parts = sorted({name[len(common)] for name in names if len(name) > len(common) + 1}, key=natural)
         whole = all(len(name) > len(common) + 1 for name in names)
         if len(names) == 1:

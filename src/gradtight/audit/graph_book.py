@@ -22,8 +22,9 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     for stale in graph.stale:
         loss.stale.setdefault((stale.kind, stale.changed), Repeat(stale, loss.walked)).count += 1
     terms = {
-        (term.site, frozenset(term.dead), frozenset().union(*(p.owners for p in term.live))): term
+        (term.site, cut, frozenset().union(*(param.owners for param in term.live))): term
         for term in graph.terms
+        for cut in term.dead
     }
     for key, term in terms.items():
         if key in loss.terms or len(loss.terms) < _MOST_KEPT:

@@ -48,7 +48,7 @@ class Loss:
     unblocked: set[Param] = field(default_factory=set)
     cuts: dict[Cut, set[Param]] = field(default_factory=dict)
     flat: dict[Cut, set[Param]] = field(default_factory=dict)
-    terms: dict[tuple[Site, frozenset[Cut], Opts], "Repeat[Term]"] = field(default_factory=dict)
+    terms: dict[tuple[Site, Cut, Opts], "Repeat[Term]"] = field(default_factory=dict)
     stale: dict[tuple[str, Site], "Repeat[Stale]"] = field(default_factory=dict)
     scaled_penalty: "Repeat[tuple[Site, float]] | None" = None
     work: dict[Opts, float] = field(default_factory=dict)
@@ -61,7 +61,10 @@ class Loss:
 
     @property
     def label(self) -> str:
-        return self.name or f"the loss at line {self.site.line.number}"
+        return (
+            self.name
+            or f"the loss at line {(self.made if self.made and self.site.in_library else self.site).line.number}"
+        )
 
     def passes_through(self, opt: Opt) -> bool:
         frozen = (params for cut, params in self.cuts.items() if cut.how == "frozen")
@@ -117,6 +120,8 @@ class Course:
     """What one optimizer has done."""
 
     steps: int = 0
+    unexamined: int = 0
+    """Further steps, which repeated a known pattern and were only counted."""
     skipped: int = 0
     skipped_in_a_row: int = 0
     empty: int = 0

@@ -24,6 +24,7 @@ class Ledger:
         self.history = History()
         self.timeline = Timeline()
         self._deposits: list[Deposit] = []
+        self._patterns = 0
         self._steps = StepBook(self.history)
         self._clips = ClipBook(self.history)
         self._bounds = Bounds(self.history)
@@ -40,23 +41,20 @@ class Ledger:
             e.Forward: self._forward,
             e.Tick: self._tick,
             e.Epoch: self._epoch,
+            e.Wake: self._wake,
             e.Gone: self._gone,
         }
 
     def fold(self, event: e.Event) -> bool:
         """Take in one event, and say whether it showed a pattern that had not been seen."""
-        known = self._patterns()
         self._folds[type(event)](event)
         if self.timeline.open:
             self.timeline.add(event, self._steps.last_loss)
-        news = self._patterns() > known
-        if news:
+        history, known = self.history, self._patterns
+        self._patterns = len(history.losses) + len(history.mixes) + len(history.clippings) + len(history.misscaled)
+        if self._patterns > known:
             self._bounds.trim()
-        return news
-
-    def _patterns(self) -> int:
-        history = self.history
-        return len(history.losses) + len(history.mixes) + len(history.clippings) + len(history.misscaled)
+        return self._patterns > known
 
     def _on(self, params: e.Params) -> list[Deposit]:
         return [deposit for deposit in self._deposits if not deposit.params.isdisjoint(params)]
@@ -70,7 +68,9 @@ class Ledger:
         loss.count += 1
         loss.failed |= event.failed
         if event.graph:
+            known = len(loss.terms) + len(loss.stale)
             note_graph(loss, event.graph, event.sketch)
+            self._patterns -= len(loss.terms) + len(loss.stale) > known  # makes it news
         for deposit in self._deposits:
             deposit.latest = False
         for owners, params in groups.items():
@@ -191,6 +191,16 @@ class Ledger:
     def _epoch(self, event: e.Epoch) -> None:
         self.history.epochs_finished += event.finished
         self.history.epochs_begun += not event.finished
+
+    def _wake(self, event: e.Wake) -> None:
+        self._deposits = []
+        for opt in self.history.courses:
+            self._clips.cleared(opt)
+        for opt, steps in event.steps.items():
+            course = self.history.course(opt)
+            course.unexamined += steps
+            course.last_step = self.history.steps
+            course.waiting.clear()
 
     def _gone(self, event: e.Gone) -> None:
         if isinstance(event.thing, e.Param):

@@ -9,6 +9,9 @@ from gradtight.probe.sites import Line, Site
 
 _MOST_LOCATIONS = 6
 _LONGEST_SOURCE = 400
+_ACTIONS = ("backward", "step", "clear", "clip")
+# The program may change its directory, even to one that it then deletes.
+_START = Path.cwd()
 
 
 def locate(site: Site, role: str, note: str = "") -> Location:
@@ -18,21 +21,20 @@ def locate(site: Site, role: str, note: str = "") -> Location:
 def locations(spots: list[Spot]) -> list[Location]:
     """The user's line for each spot, then the lines that called those, as a helper's own say little."""
     sited = [(spot.site, spot.role, spot.note) for spot in spots if spot.site]
-    sites = [site for site, _, _ in sited]
+    actions = [site for site, role, _ in sited if role in _ACTIONS]
     found: dict[Line, Location] = {}
     for site, role, note in sited:
         line = site.line
-        if inside := _inside_library(site, sites):
+        if role in _ACTIONS and (inside := _inside_library(site, actions)):
             found.setdefault(line, _location(line, "caller", "runs this loop"))
             line = inside
-        if line in found:
-            found[line].note = found[line].note or note
-        else:
-            found[line] = _location(line, role, note)
-    users = [[line for line in site.lines if line.user] for site in sites]
-    for lines, (_, role, _) in zip(users, sited, strict=True):
-        if role in ("backward", "step", "clear", "cut", "clip") and len(lines) > 1 and not _is_entry(lines):
-            found.setdefault(lines[1], _location(lines[1], "caller", f"calls line {lines[0].number}"))
+        known = found.setdefault(line, _location(line, role, note))
+        known.note = known.note or note
+    for site, _, _ in sited:
+        callers = [line for line in site.lines if line.user][1:2]
+        # A caller that they all share, such as `main()` or `trainer.fit()`, tells nothing apart.
+        if callers and not all(callers[0] in other.lines for other in actions):
+            found.setdefault(callers[0], _location(callers[0], "caller", f"calls line {site.line.number}"))
     return list(found.values())[:_MOST_LOCATIONS]
 
 
@@ -51,17 +53,7 @@ def _shared(first: tuple[Line, ...], second: tuple[Line, ...]) -> int:
     return next((i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), len(first))
 
 
-def _is_entry(lines: list[Line]) -> bool:
-    """The caller is the script's last word, such as `main()` or `trainer.fit(model)`."""
-    source = linecache.getlines(lines[1].file)
-    return len(lines) == 2 and lines[1].number >= len(source) - 1
-
-
 def _location(line: Line, role: str, note: str) -> Location:
     path = Path(line.file)
     file = str(path.relative_to(_START)) if path.is_relative_to(_START) else line.file
     return Location(file, line.number, role, note, linecache.getline(line.file, line.number).strip()[:_LONGEST_SOURCE])
-
-
-# The program may change its directory, even to one that it then deletes.
-_START = Path.cwd()

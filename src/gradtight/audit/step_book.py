@@ -52,7 +52,12 @@ class StepBook:
                     deposit.loss.used_at_once[step.opt] += deposit.latest
         if step.non_finite:
             course.non_finite = course.non_finite or NonFinite(
-                course.steps, step.site, self.last_loss, step.non_finite, step.culprit, self._history.steps
+                course.steps + course.unexamined,
+                step.site,
+                self.last_loss,
+                step.non_finite,
+                step.culprit,
+                self._history.steps,
             )
             course.non_finite.count += 1
         if not step.again:
@@ -67,10 +72,10 @@ class StepBook:
     def _count(self, step: Step, course: Course, empty: bool) -> None:
         self._history.steps += 1
         if step.norm is not None and course.steps % course.norm_stride == 0:
-            course.norms.append((course.steps, step.norm))
+            course.norms.append((course.steps + course.unexamined, step.norm))
             if len(course.norms) > _NORMS_KEPT:
                 course.norm_stride *= 2
-                course.norms = [pair for pair in course.norms if pair[0] % course.norm_stride == 0]
+                course.norms = course.norms[::2]
         course.steps += 1
         course.skipped += step.skipped
         course.skipped_in_a_row = course.skipped_in_a_row + 1 if step.skipped else 0

@@ -1,6 +1,7 @@
 """From one process's ledger to its report."""
 
 import math
+import re
 from collections.abc import Iterable
 
 from gradtight.audit.faults import Fault, natural, networks
@@ -24,8 +25,9 @@ def summarise(ledger: Ledger) -> Report:
     shown = dict.fromkeys([*[loss for loss in history.losses.values() if loss.writes][:_MOST_SHOWN], *blamed])
     ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
     active = [pair for pair in history.courses.items() if pair[1].steps or pair[1].waiting]
+    dozed = any(course.unexamined for course in history.courses.values())
     return Report(
-        findings=distinct(_finding(fault, ids) for fault in faults),
+        findings=distinct(_finding(fault, ids, dozed) for fault in faults),
         unchecked=unchecked,
         optimizers=[_optimizer(opt, course) for opt, course in active[:_MOST_SHOWN]],
         losses=[_loss(loss, ids[loss]) for loss in shown],
@@ -47,11 +49,11 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
     return list(found.values())
 
 
-def _finding(fault: Fault, ids: dict[Loss, str]) -> Finding:
+def _finding(fault: Fault, ids: dict[Loss, str], dozed: bool) -> Finding:
     return Finding(
         fault.rule,
         fault.severity,
-        fault.message,
+        re.sub(r"(?<=\d) (steps|backward passes)\)$", r" examined \1)", fault.message) if dozed else fault.message,
         fault.fix,
         locations(fault.spots),
         fault.count,
@@ -65,7 +67,9 @@ def _optimizer(opt: Opt, course: Course) -> OptimizerSeen:
     elements = sum(math.prod(param.shape) for param in opt.params)
     norms = [(step, norm if math.isfinite(norm) else None) for step, norm in course.norms]
     covered = networks(opt.params)
-    return OptimizerSeen(opt.name, opt.kind, covered, len(opt.params), elements, course.steps, course.skipped, norms)
+    return OptimizerSeen(
+        opt.name, opt.kind, covered, len(opt.params), elements, course.steps + course.unexamined, course.skipped, norms
+    )
 
 
 def _loss(loss: Loss, key: str) -> LossSeen:

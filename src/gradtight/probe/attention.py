@@ -1,30 +1,71 @@
-"""When to look closely: at first, after anything new, and now and then. It counts in backward passes."""
+"""How closely to look. All of it counts backward passes, never time, so that a report can be repeated.
 
-FIRST = 48
+There are three levels. A close look traces the forward and walks the graph: at first, after anything new,
+and now and then. Awake, every gradient is followed. Dozing, only the order of the calls is checked.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Hashable
+
+FIRST = 32
 AFTER_NEWS = 16
 ROUTINE = 8
-ROUTINE_EVERY = 400
+ROUTINE_EVERY = 500
+AWAKE_AFTER_NEWS = 200
+# A pair of calls is followed this often before it can be dozed through, however rarely it comes.
+_FAMILIAR = 8
+_MOST_PAIRS = 10_000
 # A program in which something is always new, such as an optimizer for each sample, must still run fast.
 _FREE_OF_CHARGE = 400
 _LARGEST_SHARE = 0.1
 
 
 class Attention:
-    def __init__(self) -> None:
+    def __init__(self, woken: Callable[[], object]) -> None:
         self.passes = 0
         self.close_passes = 0
-        self._until = FIRST
+        self.close = True
+        self.dozing = False
+        self.restless = False
+        """Set where faults hide in values and not in the order of calls, as under a loss scaler."""
+        self._woken = woken
+        self._close_until = FIRST
+        self._awake_until = AWAKE_AFTER_NEWS
+        self._last: Hashable = None
+        self._pairs: Counter[Hashable] = Counter()
 
-    @property
-    def close(self) -> bool:
-        return self.passes < self._until
+    def skips(self, call: Hashable) -> bool:
+        """Take note of a call, and say whether it can go unexamined."""
+        pair, self._last = (self._last, call), call
+        seen = self._pairs[pair]
+        if seen < _FAMILIAR:
+            if seen or len(self._pairs) < _MOST_PAIRS:
+                self._pairs[pair] += 1
+            if not seen or self.dozing:
+                self.news()
+        return self.dozing
 
     def count(self) -> None:
+        """A backward has ended."""
         self.close_passes += self.close
         self.passes += 1
-        if self.passes >= self._until + ROUTINE_EVERY:
-            self._until = self.passes + ROUTINE
+        if self.passes >= self._close_until + ROUTINE_EVERY:
+            self._close_until = self.passes + ROUTINE
+            self.wake()
+        self.close = self.passes < self._close_until
+
+    def rest(self) -> None:
+        """A step has ended, which is where dozing may begin."""
+        self.dozing = self.passes >= self._awake_until and not (self.close or self.restless)
 
     def news(self) -> None:
+        self._awake_until = self.passes + AWAKE_AFTER_NEWS
+        self.wake()
         if self.close_passes < _FREE_OF_CHARGE + _LARGEST_SHARE * self.passes:
-            self._until = max(self._until, self.passes + AFTER_NEWS)
+            self._close_until = max(self._close_until, self.passes + AFTER_NEWS)
+            self.close = True
+
+    def wake(self) -> None:
+        if self.dozing:
+            self.dozing = False
+            self._woken()

@@ -16,6 +16,8 @@ Called = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], object]
 class Depth(threading.local):
     inside = False
     """A module is running on this thread."""
+    heeded = True
+    """The listener may turn this off while it has no use for calls."""
 
 
 def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] | None = None) -> Depth:
@@ -26,7 +28,7 @@ def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] 
 
     @uncompiled
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or depth.inside:
+        if is_dynamo_compiling() or depth.inside or not depth.heeded:
             return original(module, *args, **kwargs)
         hooks.run(called, module, args, kwargs)
         depth.inside = True

@@ -65,6 +65,7 @@ class CloseUp:
             self.operations.flows.clear()
             self._trained.clear()
         self.tracer.wanted = wanted
+        self.depth.heeded = self._attention.close
         self.tracer.resume()
 
     def stepped(self, owner: Owner, slots: list[Slot], site: Site) -> None:
@@ -77,6 +78,7 @@ class CloseUp:
 
     def describe(self, walk: Walk, call: BackwardCall) -> Graph:
         self.flush()
+        self.depth.heeded = True
         graph = walk.describe(call.site)
         graph.stale = find_stale(walk, list(self._changes.values()))
         graph.tapped |= self._tapped

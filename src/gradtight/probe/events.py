@@ -210,10 +210,17 @@ class Epoch:
 
 
 @dataclass(slots=True)
+class Wake:
+    """These steps went unexamined, and so did whatever happened to the gradients meanwhile."""
+
+    steps: dict[Opt, int]
+
+
+@dataclass(slots=True)
 class Gone:
     """The program has let go of this."""
 
     thing: Param | Opt
 
 
-Event = Backward | Step | Clear | Read | Assign | Rescale | Unscale | Clip | Move | Forward | Tick | Epoch | Gone
+Event = Backward | Step | Clear | Read | Assign | Rescale | Unscale | Clip | Move | Forward | Tick | Epoch | Wake | Gone

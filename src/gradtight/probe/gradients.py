@@ -2,13 +2,14 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from gradtight.probe.attention import Attention
 from gradtight.probe.events import Assign, Clear, Event, Param, Params, Read, Rescale
 from gradtight.probe.hooks import Hooks, uncompiled
 from gradtight.probe.peeks import Peek, peek
@@ -17,7 +18,7 @@ from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import extremes
 
 _GRAD: Any = Tensor.grad
-gradient_of: Callable[[Any], Tensor | None] = _GRAD.__get__
+gradient_of: Callable[[Any], Any] = _GRAD.__get__
 
 
 def _gradient(slot: Slot) -> Tensor | None:
@@ -25,57 +26,78 @@ def _gradient(slot: Slot) -> Tensor | None:
     return None if tensor is None else gradient_of(tensor)
 
 
-def _state(slot: Slot) -> tuple[int, int] | None:
-    gradient = _gradient(slot)
-    if gradient is None:
-        return None
+def _states(slots: list[Slot]) -> list[tuple[int, int] | None]:
     # Private: the version counter, which every in-place operation on a tensor or its views raises.
-    return id(gradient), (getattr(gradient, "_local_tensor", gradient) if slot.opaque else gradient)._version
+    # This runs for every parameter at every backward, hence one expression and no calls of our own.
+    return [
+        None
+        if (tensor := slot.tensor()) is None or (gradient := gradient_of(tensor)) is None
+        else (id(gradient), (getattr(gradient, "_local_tensor", gradient) if slot.opaque else gradient)._version)
+        for slot in slots
+    ]
 
 
 class Gradients:
     """Values are looked at only where the program's own code has fetched a `.grad`, or in a close look."""
 
-    def __init__(self, hooks: Hooks, registry: Registry, emit: Callable[[Event], object]) -> None:
+    def __init__(self, hooks: Hooks, registry: Registry, attention: Attention, emit: Callable[[Event], object]) -> None:
         self.busy = False
         """Set while torch itself steps, clears, clips or unscales: its accesses are not the program's."""
         self.close = False
         self._registry = registry
+        self._attention = attention
         self._emit = emit
         self._touched: dict[Slot, None] = {}
         self._site: Site | None = None
         registry.on_new = self._adopt
         hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
 
-    def settle(self, slots: Iterable[Slot]) -> None:
+    def settle(self, slots: list[Slot], thorough: bool) -> None:
         """Report what the program has done to these gradients, and to any that it has fetched."""
         suspects = self._touched
         for slot in slots:
-            if slot.mark is not None or slot.state != _state(slot):
-                suspects.setdefault(slot)
+            if slot.mark is not None or slot.opaque:
+                suspects[slot] = None
+        if thorough or self.close:
+            suspects.update({s: None for s, state in zip(slots, _states(slots), strict=True) if s.state != state})
         if suspects:
             self._report(list(suspects))
 
-    def written(self, slots: Iterable[Slot]) -> list[Slot]:
+    def written(self, slots: list[Slot]) -> list[Slot]:
         """Those that the running backward has written so far."""
-        found = [slot for slot in slots if slot.state != _state(slot) or slot in self._touched]
-        self.accept(found)
+        found = []
+        for slot, state in zip(slots, _states(slots), strict=True):
+            if slot.state != state or slot in self._touched:
+                slot.state, slot.assigned = state, False
+                found.append(slot)
+        self._mark(found)
         return found
 
-    def accept(self, slots: Iterable[Slot]) -> None:
+    def accept(self, slots: list[Slot]) -> None:
         """Take these gradients as they are now: whatever changed them has been reported."""
+        for slot, state in zip(slots, _states(slots), strict=True):
+            slot.state = state
+        self._mark(slots)
+
+    def restart(self) -> None:
+        """After a doze, whatever is in `.grad` counts as put there by hand, which no rule judges."""
+        slots = list(self._registry.slots.values())
+        self._touched.clear()
+        self.accept(slots)
+        if held := [slot for slot in slots if slot.state]:
+            self._emit(Assign(params_of(held)))
+
+    def _mark(self, slots: list[Slot]) -> None:
         for slot in slots:
-            slot.state = _state(slot)
-            slot.assigned = False
-            gradient = _gradient(slot) if slot.state and (self.close or slot.opaque) else None
+            gradient = _gradient(slot) if (self.close or slot.opaque) and slot.state else None
             slot.mark = None if gradient is None else extremes(gradient)
 
     def after_backward(self, slots: list[Slot]) -> None:
         """Hooks run inside a backward, and may have read or dropped what it wrote."""
-        if read := params_of(slot for slot in slots if slot.read or slot.always_read):
-            self._emit(Read(read))
-        if dropped := params_of(slot for slot in slots if slot.state is None):
-            self._emit(Clear(dropped))
+        if read := [slot for slot in slots if slot.read or slot.always_read]:
+            self._emit(Read(params_of(read)))
+        if dropped := [slot for slot in slots if slot.state is None]:
+            self._emit(Clear(params_of(dropped)))
         for slot in slots if self._touched else ():
             slot.read = False
             self._touched.pop(slot, None)
@@ -92,14 +114,14 @@ class Gradients:
         @uncompiled
         def get(parameter: nn.Parameter) -> Any:
             gradient = gradient_of(parameter)
-            if not (is_dynamo_compiling() or self.busy or gradient is None):
+            if not (gradient is None or self.busy or self._attention.dozing or is_dynamo_compiling()):
                 hooks.run(self._fetched, parameter, gradient, sys._getframe(1))
             return gradient
 
         @uncompiled
         def put(parameter: nn.Parameter, gradient: Tensor | None) -> None:
             _GRAD.__set__(parameter, gradient)
-            if not (is_dynamo_compiling() or self.busy):
+            if not (self.busy or self._attention.dozing or is_dynamo_compiling()):
                 hooks.run(self._assigned, parameter)
 
         return property(get, put, lambda parameter: put(parameter, None))
@@ -144,7 +166,7 @@ class Gradients:
         before, had, assigned, read = slot.mark, slot.state, slot.assigned, slot.read
         gradient = _gradient(slot)
         now = None if gradient is None else extremes(gradient)
-        slot.state, slot.read, slot.assigned = _state(slot), False, False
+        slot.state, slot.read, slot.assigned = _states([slot])[0], False, False
         slot.mark = now if self.close or slot.opaque else None
         if now is None:
             return 1.0 if had is None else 0.0

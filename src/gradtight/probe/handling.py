@@ -7,13 +7,14 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradtight.probe.attention import Attention
 from gradtight.probe.clips import ClipCall, watch_clips
 from gradtight.probe.events import Clear, Clip, Event, Unscale
 from gradtight.probe.gradients import Gradients
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.passes import Passes
 from gradtight.probe.registry import Registry, Slot, params_of
-from gradtight.probe.sites import call_site
+from gradtight.probe.sites import Site, call_site
 
 
 class Handling:
@@ -23,39 +24,43 @@ class Handling:
         registry: Registry,
         gradients: Gradients,
         passes: Passes,
+        attention: Attention,
         emit: Callable[[Event], object],
     ) -> None:
         self._registry = registry
         self._gradients = gradients
         self._passes = passes
+        self._attention = attention
         self._emit = emit
-        self._clipped: list[Slot] = []
+        self._clipped: list[Slot] | None = None
         watch_clips(hooks, self)
-        hooks.around(Optimizer, "zero_grad", self._take_optimizer, self._cleared)
-        hooks.around(nn.Module, "zero_grad", self._take_module, self._cleared)
+        hooks.around(Optimizer, "zero_grad", self._clear_begin, self._clear_end)
+        hooks.around(nn.Module, "zero_grad", self._clear_begin, self._clear_end)
         hooks.around(GradScaler, "unscale_", self._unscale_begin, self._unscale_end)
         # Private: ahead of a fused step, the scaler runs its unscaling with a factor of 1 to find overflows.
         hooks.around(GradScaler, "_check_inf_per_device", lambda _, o: self._take_optimizer(o), self._release)
 
     def clip_begin(self, call: ClipCall) -> None:
+        if self._attention.skips((call.site, len(call.parameters))):
+            return
         self._registry.refresh()
         leaves = [tensor for tensor in call.parameters if tensor.is_leaf]
         self._clipped = self._take([self._registry.slot(tensor) for tensor in leaves])
 
     def clip_end(self, call: ClipCall) -> None:
-        slots, self._clipped = self._clipped, []
+        slots, self._clipped = self._clipped, None
+        if slots is None:
+            return
         self._release(slots)
         norm = float(call.norm) if self._gradients.close and type(call.norm) is Tensor else None
         self._emit(Clip(params_of(slots), call.site, call.limit, call.by_norm, norm))
 
-    def _take_optimizer(self, optimizer: Optimizer, *_: Any, **__: Any) -> list[Slot]:
-        return self._take(self._known(t for group in optimizer.param_groups for t in group["params"]))
-
-    def _take_module(self, module: nn.Module, *_: Any, **__: Any) -> list[Slot]:
-        return self._take(self._known(module.parameters()))
+    def _take_optimizer(self, optimizer: Optimizer) -> list[Slot]:
+        return self._take(self._known([tensor for group in optimizer.param_groups for tensor in group["params"]]))
 
     def _known(self, tensors: Iterable[Tensor]) -> list[Slot]:
-        return [slot for slot in map(self._registry.find, tensors) if slot]
+        slots = self._registry.slots
+        return [slot for tensor in tensors if (slot := slots.get(id(tensor))) and slot.tensor() is tensor]
 
     def _take(self, slots: list[Slot]) -> list[Slot]:
         self._passes.catch_up(slots)
@@ -66,11 +71,20 @@ class Handling:
         self._gradients.busy = False
         self._gradients.accept(slots)
 
-    def _cleared(self, slots: list[Slot], *_: object) -> None:
-        held = params_of(slot for slot in slots if slot.state)
+    def _clear_begin(self, holder: Optimizer | nn.Module, *_: Any, **__: Any) -> tuple[list[Slot], Site] | None:
+        site = call_site()
+        if self._attention.skips(site):
+            return None
+        if isinstance(holder, nn.Module):
+            return self._take(self._known(holder.parameters())), site
+        return self._take_optimizer(holder), site
+
+    def _clear_end(self, token: tuple[list[Slot], Site], *_: object) -> None:
+        slots, site = token
+        held = params_of([slot for slot in slots if slot.state])
         self._release(slots)
         if held:
-            self._emit(Clear(held, call_site()))
+            self._emit(Clear(held, site))
 
     def _unscale_begin(self, scaler: GradScaler, optimizer: Optimizer) -> tuple[list[Slot], float] | None:
         return (self._take_optimizer(optimizer), scaler.get_scale()) if scaler.is_enabled() else None

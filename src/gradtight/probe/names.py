@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradtight.probe.nodes import edges, is_linear
 from gradtight.probe.sites import author_of, frames
 from gradtight.probe.steps import inner_optimizers
 
@@ -31,11 +32,14 @@ class Names:
         self._loose: dict[int, str] = {}
         self.unregistered: set[int] = set()
         """Ids of parameters that a module holds in a plain container, where `parameters()` misses them."""
+        self._losses: dict[int, str] = {}
+        self._author = "user"
         self.in_modules: set[int] = set()
         self.evaluating: set[int] = set()
         """Ids of parameters whose module is in eval mode."""
         stack = frames()[::-1]
         for author in ("user", "library"):
+            self._author = author
             found = [f for f in stack if author_of(f.f_code.co_filename) == author]
             # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
             self._search([pair for f in (found if author == "user" else found[::-1]) for pair in _variables(f)])
@@ -45,6 +49,14 @@ class Names:
     def of(self, thing: Optimizer | Tensor | nn.Module) -> str | None:
         """`opt_d` for an optimizer, `disc.0.weight` for a parameter; None if nothing in sight holds it."""
         return self._names.get(id(thing)) or self._loose.get(id(thing))
+
+    def of_loss(self, loss: Tensor) -> str | None:
+        """The user's name for it, also where it has been scaled or divided on its way to the backward."""
+        node: Any = loss.grad_fn
+        # Private: a node's number, which lasts where its Python object does not.
+        while node is not None and node._sequence_nr() not in self._losses:
+            node = edges(node)[0] if is_linear(node) and len(edges(node)) == 1 else None
+        return None if node is None else self._losses[node._sequence_nr()]
 
     def _search(self, level: list[tuple[str, Any]]) -> None:
         seen: set[int] = set()
@@ -64,6 +76,8 @@ class Names:
             self._name_module(name, value)
         elif issubclass(kind, Tensor):
             self._loose.setdefault(id(value), name)
+            if self._author == "user" and (node := value.grad_fn):
+                self._losses.setdefault(node._sequence_nr(), name)
         elif issubclass(kind, Optimizer):
             self._name_optimizer(name, value)
 

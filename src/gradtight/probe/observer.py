@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from gradtight.probe.attention import Attention
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.closeup import CloseUp
-from gradtight.probe.events import Event
+from gradtight.probe.events import Event, Wake
 from gradtight.probe.gradients import Gradients
 from gradtight.probe.handling import Handling
 from gradtight.probe.hooks import Hooks
@@ -33,7 +33,7 @@ class Observer:
 
     def __init__(self, sink: Callable[[Event], bool], stepped: Callable[[], object]) -> None:
         self.steps = 0
-        self.attention = Attention()
+        self.attention = Attention(self._woken)
         self._sink = sink
         self._stepped = stepped
         self._errors: dict[str, str] = {}
@@ -42,12 +42,12 @@ class Observer:
         registry = self._registry = Registry(Origins(hooks, lambda: self._closeup.depth.inside), emit)
         closeup = CloseUp(hooks, registry, self.attention, emit)
         self._closeup: CloseUp = closeup
-        gradients = Gradients(hooks, registry, emit)
+        gradients = self._gradients = Gradients(hooks, registry, self.attention, emit)
         passes = Passes(hooks, registry, gradients, closeup, self.attention, emit)
         self.replicas = Replicas(hooks)
-        self._updates = Updates(registry, gradients, closeup, passes, self.replicas, emit, self._count)
+        self._updates = Updates(registry, gradients, closeup, passes, self.replicas, self.attention, emit, self._count)
         self._schedulers = Schedulers(hooks, registry, emit, lambda: self.steps)
-        Handling(hooks, registry, gradients, passes, emit)
+        Handling(hooks, registry, gradients, passes, self.attention, emit)
         watch_backwards(hooks, passes)
         watch_steps(hooks, self._updates)
         hooks.around(Optimizer, "__init__", lambda optimizer, *_, **__: optimizer, self._optimizer_made)
@@ -57,6 +57,7 @@ class Observer:
         self._hooks.run(self._adopt)
 
     def close(self) -> None:
+        self._hooks.run(self.attention.wake)
         self._closeup.tracer.wanted = False
         self._hooks.close()
 
@@ -86,6 +87,11 @@ class Observer:
             self._updates.flush()
         if self._sink(event):
             self.attention.news()
+
+    def _woken(self) -> None:
+        self._emit(Wake(dict(self._updates.dozed)))
+        self._updates.dozed.clear()
+        self._gradients.restart()
 
     def _count(self) -> None:
         self.steps += 1

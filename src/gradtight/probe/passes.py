@@ -1,5 +1,6 @@
 """Turning each backward pass into an event, with its graph and a sketch of its gradient in a close look."""
 
+from collections import deque
 from collections.abc import Callable
 
 from torch import Tensor
@@ -40,18 +41,26 @@ class Passes:
         self._emit = emit
         self._names: dict[Site, str | None] = {}
         self._singular: dict[Site, list[tuple[str, Site | None]]] = {}
-        self._running: BackwardCall | None = None
+        self.running: BackwardCall | None = None
         self._graph: Graph | None = None
         self._before: Sketch = {}
         # What is needed to explain a non-finite gradient, for the last few passes.
-        self._evidence: list[tuple[list[Tensor], Culprit | None, Tripwire | None]] = []
+        self._evidence: deque[tuple[list[Tensor], Culprit | None, Tripwire | None]] = deque(maxlen=8)
 
     def backward_begin(self, call: BackwardCall) -> None:
-        registry = self._registry
         self._gradients.busy = False
-        registry.refresh()
-        if new := call.site not in self._names and len(self._names) < _MOST_SITES:
-            self._attention.news()
+        self._registry.refresh()
+        self._attention.restless |= call.scale != 1
+        empty = [(t := slot.tensor()) is None or gradient_of(t) is None for slot in self._registry.slots.values()]
+        walk = None if self._attention.skips((call.site, sum(empty))) else self._examine(call)
+        self.running = call
+        forward, self._closeup.operations.culprit = self._closeup.operations.culprit, None
+        losses = [loss.detach() for loss in call.losses if loss.numel() == 1]
+        self._evidence.append((losses, forward, self._arm(call, walk)))
+
+    def _examine(self, call: BackwardCall) -> Walk | None:
+        registry = self._registry
+        new = call.site not in self._names and len(self._names) < _MOST_SITES
         close = self._gradients.close = self._attention.close
         walk = Walk(call.losses, registry) if close else None
         if close:
@@ -59,27 +68,28 @@ class Passes:
                 if optimizer := owner.optimizer():
                     registry.owner(optimizer)
         if new:
-            self._names[call.site] = next(map(self._closeup.name().of, call.losses), None)
+            self._names[call.site] = next(map(self._closeup.name().of_loss, call.losses), None)
         elif registry.has_unnamed:
             self._closeup.name()
-        self._gradients.settle(registry.slots.values())
-        self._running = call
+        self._gradients.settle(list(registry.slots.values()), thorough=True)
         if walk:
             self._graph = self._closeup.describe(walk, call)
             self._before = _sketch(registry.slots_in(walk.mask))
             self._closeup.compare_weights()
-        forward, self._closeup.operations.culprit = self._closeup.operations.culprit, None
-        losses = [loss.detach() for loss in call.losses if loss.numel() == 1]
-        self._evidence = [*self._evidence[-7:], (losses, forward, self._arm(call, walk))]
+        return walk
 
     def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
         graph, before = self._graph, self._before
-        self._running, self._graph, self._before = None, None, {}
+        self.running, self._graph, self._before = None, None, {}
         if tripwire := self._evidence[-1][2]:
             tripwire.disarm()
+        if error is None and self._attention.dozing:
+            self._attention.count()
+            return
+        self._attention.wake()
         if isinstance(error, RuntimeError) and graph is None:
             graph = self._closeup.describe(Walk(call.losses, self._registry), call)
-        slots = self._gradients.written(self._registry.slots.values())
+        slots = self._gradients.written(list(self._registry.slots.values()))
         sketch = None
         if graph:
             sketch = _difference(_sketch(slots), before)
@@ -93,10 +103,10 @@ class Passes:
 
     def catch_up(self, slots: list[Slot]) -> None:
         """Report what has happened to these gradients, also from a hook in the middle of a backward."""
-        if self._running is None:
-            self._gradients.settle(slots)
+        if self.running is None:
+            self._gradients.settle(slots, thorough=False)
         elif written := self._gradients.written(slots):
-            self._report(self._running, written, None, None, failed=False)
+            self._report(self.running, written, None, None, failed=False)
 
     def culprit(self) -> Culprit | None:
         for losses, forward, tripwire in self._evidence:

@@ -95,9 +95,10 @@ class Registry:
 
     def refresh(self) -> None:
         """Take in the optimizers that have been made, and drop what has been let go of."""
-        self._bury()
-        expected, self._expected = self._expected, []
-        for reference, made in expected:
+        if self._dead:
+            self._bury()
+        while self._expected:
+            reference, made = self._expected.pop(0)
             if (optimizer := reference()) and (owner := self.owner(optimizer)):
                 owner.opt.made = made
 

@@ -1,11 +1,13 @@
 """Turning each optimizer step into an event."""
 
 import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from gradtight.probe.attention import Attention
 from gradtight.probe.closeup import CloseUp
-from gradtight.probe.events import Event, Read, Step
+from gradtight.probe.events import Event, Opt, Read, Step
 from gradtight.probe.gradients import Gradients, gradient_of
 from gradtight.probe.passes import Passes
 from gradtight.probe.registry import Owner, Registry, Slot, params_of
@@ -32,15 +34,18 @@ class Updates:
         closeup: CloseUp,
         passes: Passes,
         replicas: Replicas,
+        attention: Attention,
         emit: Callable[[Event], object],
         ended: Callable[[], object],
     ) -> None:
         self.pending: _Pending | None = None
+        self.dozed: Counter[Opt] = Counter()
         self._registry = registry
         self._gradients = gradients
         self._closeup = closeup
         self._passes = passes
         self._replicas = replicas
+        self._attention = attention
         self._emit = emit
         self._ended = ended
 
@@ -54,15 +59,23 @@ class Updates:
         if owner is None:
             return
         self._closeup.before_step()
-        self._passes.catch_up(owner.slots)
-        step, slots = self._measure(owner, call)
+        held = [(slot, gradient) for slot in owner.slots if (gradient := gradient_of(slot.tensor())) is not None]
+        slots = [slot for slot, _ in held]
+        norm = None if call.skipped else math.hypot(*norms([gradient for _, gradient in held])) / call.grad_scale
+        if norm is None or not math.isfinite(norm):
+            self._attention.wake()
+        if self._attention.skips((call.site, owner.opt, len(slots))):
+            self.dozed[owner.opt] += call.rounds == 1
+        else:
+            self._passes.catch_up(owner.slots)
+            standard = type(call.optimizer).__module__.startswith("torch.")
+            weights = None if standard or call.skipped else _ends(slots)
+            self.pending = _Pending(self._describe(owner, call, slots, norm), slots, weights)
         if not call.skipped:
             self._closeup.stepped(owner, slots, call.site)
             if call.rounds == 1:
                 self._replicas.sample(owner, call.site)
                 owner.steps += 1
-        standard = type(call.optimizer).__module__.startswith("torch.")
-        self.pending = _Pending(step, slots, None if standard or call.skipped else _ends(slots))
         self._gradients.busy = True
 
     def step_end(self, call: StepCall) -> None:
@@ -72,6 +85,8 @@ class Updates:
                 self.pending = None
                 self._conclude(pending)
             self._closeup.resume()
+            if not self._passes.running:
+                self._attention.rest()
         finally:
             if call.outer is None:
                 self._ended()
@@ -94,24 +109,15 @@ class Updates:
             self._gradients.report_empty(slots)
         self._gradients.accept(slots)
 
-    def _measure(self, owner: Owner, call: StepCall) -> tuple[Step, list[Slot]]:
-        slots, gradients, trainable = [], [], []
-        for slot in owner.slots:
-            tensor = slot.tensor()
-            if tensor.requires_grad:
-                trainable.append(slot.param)
-            if (gradient := gradient_of(tensor)) is not None:
-                slots.append(slot)
-                gradients.append(gradient)
-        step = Step(owner.opt, call.site, frozenset(trainable), call.skipped, call.grad_scale)
+    def _describe(self, owner: Owner, call: StepCall, slots: list[Slot], norm: float | None) -> Step:
+        trainable = params_of([slot for slot in owner.slots if slot.tensor().requires_grad])
+        step = Step(owner.opt, call.site, trainable, call.skipped, call.grad_scale, norm)
         step.again, step.traced = call.rounds > 1, self._closeup.tracing
-        if not call.skipped:
-            step.norm = math.hypot(*norms(gradients)) / call.grad_scale
-        if step.norm is None or not math.isfinite(step.norm):
+        if norm is None or not math.isfinite(norm):
             step.culprit = self._passes.culprit()
-        if step.norm is not None and not math.isfinite(step.norm):
-            step.non_finite = params_of(s for s, g in zip(slots, gradients, strict=True) if not is_finite(g))
-        return step, slots
+        if norm is not None and not math.isfinite(norm):
+            step.non_finite = params_of(slot for slot in slots if not is_finite(gradient_of(slot.tensor())))
+        return step
 
 
 def _ends(slots: list[Slot]) -> list[float]:

@@ -47,11 +47,13 @@ def norms(tensors: list[Tensor]) -> list[float]:
     """With one wait for the device."""
     if not tensors:
         return []
-    plain = [t if type(t) is Tensor and t.layout is torch.strided else dense(t) for t in tensors]
+    plain = [
+        t if type(t) is Tensor and t.layout is torch.strided and not t.requires_grad else dense(t) for t in tensors
+    ]
     # Private: one call for all tensors, as torch's own clipping makes.
-    found = torch._foreach_norm([t.detach() if t.requires_grad else t for t in plain])
-    if all(norm.is_cpu for norm in found):
-        return [norm.item() for norm in found]
+    found = torch._foreach_norm(plain)
+    if found[0].is_cpu:
+        return list(map(Tensor.item, found))
     return list(torch.stack([norm.to(found[0].device, torch.float32) for norm in found]).tolist())
 
 

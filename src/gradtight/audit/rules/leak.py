@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.history import History, Loss, Mix, Opts, Part
 from gradtight.probe.events import Opt
+from gradtight.probe.sites import Site
 
 # Two players' gradients on the generator are opposite; two tasks' are not.
 _OPPOSITE = -0.9
@@ -91,6 +92,8 @@ def _fault(history: History, leak: _Leak, cases: list[tuple[Mix, Part, Loss]], s
     params = mix.params[part]
     course = history.course(opt)
     way = "on its way to" if downstream else "as well as"
+    # Clearing helps only if the foreign gradient comes first, and nothing is being accumulated.
+    first = next(iter(mix.params)) == part and own.count <= course.steps + 1
     share = f": {fmean(shares):.0%} of this gradient, by norm" if shares else ""
     spots = [
         Spot(
@@ -109,7 +112,7 @@ def _fault(history: History, leak: _Leak, cases: list[tuple[Mix, Part, Loss]], s
         "error" if count > 1 or course.steps <= 2 else "note",
         f"{opt.name} steps on gradient from {foreign.label}, which is meant for {other.name} "
         + times(count, course.steps),
-        _fix(leak, own, course.steps) + ", or use gradtight.Updater",
+        _fix(leak, own, mix.site, first) + ", or use gradtight.Updater",
         spots,
         count,
         opt,
@@ -118,9 +121,9 @@ def _fault(history: History, leak: _Leak, cases: list[tuple[Mix, Part, Loss]], s
     )
 
 
-def _fix(leak: _Leak, own: Loss, steps: int) -> str:
+def _fix(leak: _Leak, own: Loss, step: Site, first: bool) -> str:
     opt, foreign, other, downstream = leak
-    if downstream and own.count <= steps and own.used_at_once[opt] >= own.count / 2 and not own.site.in_library:
+    if downstream and first and own.site.line != step.line:
         return f"call {opt.name}.zero_grad() before line {own.site.line.number}"
     if downstream:
         return f"freeze {named(opt.params)} with requires_grad_(False) while {foreign.label} is computed"

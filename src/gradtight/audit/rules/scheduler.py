@@ -71,7 +71,7 @@ def _misdirected(history: History, schedule: Schedule, state: Scheduling, schedu
             return Fault(
                 "scheduler",
                 "error",
-                f"a {schedule.kind} drives an optimizer that is not in use, so {opt.name} keeps its first rate",
+                f"the {schedule.kind} drives an optimizer that is not in use, so {opt.name} keeps its first rate",
                 f"make the scheduler on {opt.name}, after {opt.name} is made",
                 [
                     Spot(state.site, "scheduler", "changes the rate of the other optimizer"),

@@ -30,7 +30,8 @@ def _fault(history: History, opt: Opt, mixes: list[Mix]) -> Fault:
     harm = f": {share:.0%} of this gradient, by norm, when last measured" if share and fresh else ""
     everything = params >= history.course(opt).trained
     if fresh and loss:
-        fix = f"call {opt.name}.zero_grad() before line {loss.site.line.number}, or after each step"
+        when = f"before line {loss.site.line.number}" if loss.count <= steps + 1 else "after each step"
+        fix = f"call {opt.name}.zero_grad() {when}"
         backward = Spot(loss.site, "backward", f"adds to what is left in {named(params)}")
     else:
         fix = f"call {opt.name}.zero_grad() after each step, or step only after a backward"
