@@ -1,5 +1,6 @@
-"""Assertions for your own tests."""
+"""The diff, for your own tests and notebooks."""
 
+import os
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -8,32 +9,53 @@ from pathlib import Path
 # First, because under `gradtight record` the import of torch starts a recorder, which needs the rest.
 import torch  # noqa: F401
 
-from gradtight.diff import trace
 from gradtight.diff.compare import check_rtol, compare
+from gradtight.diff.comparison import Comparison
 from gradtight.diff.recorder import record
+from gradtight.diff.trace import open_trace
 from gradtight.errors import GradtightWarning
-from gradtight.report.diff_text import diff_text
+from gradtight.report.shown_diff import ShownComparison
 
-__all__ = ["assert_same_training"]
+__all__ = ["assert_same_training", "compare_training"]
+
+Run = Callable[[], object] | str | os.PathLike[str]
 
 
-def assert_same_training(run_a: Callable[[], object], run_b: Callable[[], object], rtol: float = 0) -> None:
-    """Call both functions, and fail with the explanation of `gradtight diff` if they train differently.
+def compare_training(run_a: Run, run_b: Run, rtol: float = 0) -> Comparison:
+    """What `gradtight diff` finds. The result prints as the command's does, and shows itself in a notebook.
 
-    Each function seeds and builds its own model. Only optimizer steps in this process are seen. If the runs
-    agree but some part of them could not be compared, a `GradtightWarning` says which.
+    A run is the path of a trace, or a function that seeds and builds its own model. Of a function, only the
+    optimizer steps in this process are seen.
     """
     __tracebackhide__ = True
     check_rtol(rtol)
     with tempfile.TemporaryDirectory(prefix="gradtight-") as folder:
-        a, b = Path(folder, "a"), Path(folder, "b")
-        record(run_a, a)
-        record(run_b, b)
-        if not (trace.open_trace(a).steps or trace.open_trace(b).steps):
+        a, b = _trace(run_a, Path(folder, "a")), _trace(run_b, Path(folder, "b"))
+        if not (open_trace(a).steps or open_trace(b).steps):
             raise AssertionError("neither run took an optimizer step in this process")
         comparison = compare(a, b, rtol=rtol)
-    name_a, name_b = (getattr(run, "__name__", type(run).__name__) for run in (run_a, run_b))
+    return ShownComparison(**vars(comparison), names=(_name(run_a), _name(run_b)))
+
+
+def assert_same_training(run_a: Run, run_b: Run, rtol: float = 0) -> None:
+    """Fail with the explanation of `compare_training` if the two runs train differently.
+
+    If they agree but some part of them could not be compared, a `GradtightWarning` says which.
+    """
+    __tracebackhide__ = True
+    comparison = compare_training(run_a, run_b, rtol)
     if not comparison.same:
-        raise AssertionError(f"the runs train differently\n{diff_text(comparison, name_a, name_b)}")
+        raise AssertionError(f"the runs train differently\n{comparison}")
     if comparison.unchecked:
         warnings.warn(f"unchecked: {'; '.join(comparison.unchecked)}", GradtightWarning, stacklevel=2)
+
+
+def _trace(run: Run, spare: Path) -> Path:
+    if not callable(run):
+        return Path(run)
+    record(run, spare)
+    return spare
+
+
+def _name(run: Run) -> str:
+    return getattr(run, "__name__", type(run).__name__) if callable(run) else os.fspath(run)

@@ -3,11 +3,12 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from gradtight.cli import program
-from gradtight.errors import GradtightError
+from gradtight.cli import outputs, program
+from gradtight.report.style import wants_colour
 
 EXIT_CODES = {"clean": 0, "faulty": 1, "none": 3}
 
@@ -19,27 +20,29 @@ def add_to(commands: Any) -> None:
         description="Run a training program unchanged, and report which loss fed which optimizer wrongly.",
         epilog="exit status: 0 clean; 1 errors or warnings; 2 wrong usage; 3 the program failed or never stepped",
     )
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the report as JSON")
+    outputs.add_to(parser, "json", "html", "sarif")
     program.add_to(parser)
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
     from gradtight.audit.merge import merge
+    from gradtight.audit.record import Report
     from gradtight.audit.silencing import Silencing
     from gradtight.probe.launch import launch
-    from gradtight.report import json_file, terminal
+    from gradtight.report import json_file, sarif, terminal
+    from gradtight.report.html import pages
 
     command = program.command_of(options)
     silencing = Silencing.find(Path.cwd())
-    if options.json and (options.json.is_dir() or not options.json.parent.is_dir()):
-        raise GradtightError(f"cannot write {options.json}: give a file in a folder that exists")
+    paths = outputs.checked(options, map(Path, command), "named in the program's command")
     with tempfile.TemporaryDirectory(prefix="gradtight-") as folder:
         watcher, settings = "gradtight.audit.watcher:start", {"steps": options.steps}
         report = merge(launch(command, watcher, Path(folder), steps=options.steps, settings=settings))
     silencing.apply(report)
     # Standard output is the program's own.
-    sys.stderr.write("\n" + terminal.render(report, terminal.wants_colour(sys.stderr)))
-    if options.json:
-        options.json.write_text(json_file.render(report), encoding="utf-8")
+    sys.stderr.write("\n" + terminal.render(report, wants_colour(sys.stderr)))
+    writers: dict[str, Callable[[Report], str]] = {"json": json_file.render, "sarif": sarif.render, "html": pages.audit}
+    for kind, path in paths.items():
+        outputs.write(path, writers[kind](report))
     return EXIT_CODES[report.verdict]

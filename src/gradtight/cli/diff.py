@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from gradtight.cli import outputs
 from gradtight.cli.program import step_count
 from gradtight.diff.compare import compare
-from gradtight.errors import GradtightError
 from gradtight.report.diff_json import diff_json
 from gradtight.report.diff_text import diff_text
 from gradtight.report.style import wants_colour
@@ -30,22 +30,17 @@ def add_to(commands: Any) -> None:
         help="allow tensors to differ by this share of their norm (default: equal bit for bit)",
     )
     parser.add_argument("--steps", type=step_count, metavar="N", help="compare the first N steps only")
-    parser.add_argument("--json", type=Path, metavar="PATH", help="also write the result as JSON")
+    outputs.add_to(parser, "json", "html")
     parser.set_defaults(run=run)
 
 
 def run(options: argparse.Namespace) -> int:
+    from gradtight.report.html import pages
+
+    paths = outputs.checked(options, (options.a, options.b), "one of the traces")
     comparison = compare(options.a, options.b, rtol=options.rtol, steps=options.steps)
-    print(diff_text(comparison, str(options.a), str(options.b), wants_colour(sys.stdout)))
-    if options.json:
-        _write(options.json, diff_json(comparison), traces=(options.a, options.b))
+    names = str(options.a), str(options.b)
+    print(diff_text(comparison, *names, wants_colour(sys.stdout)))
+    for kind, path in paths.items():
+        outputs.write(path, diff_json(comparison) if kind == "json" else pages.diff(comparison, *names))
     return 0 if comparison.same else 1
-
-
-def _write(path: Path, text: str, traces: tuple[Path, Path]) -> None:
-    try:
-        if path.exists() and any(path.samefile(trace) for trace in traces):
-            raise GradtightError(f"{path} is one of the traces: choose another name for the report")
-        path.write_text(text, encoding="utf-8")
-    except OSError as error:
-        raise GradtightError(f"cannot write {path}: {error.strerror}") from error

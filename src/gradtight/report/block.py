@@ -11,15 +11,20 @@ from gradtight.report import terminal
 
 
 class BlockReport(Report):
-    """A report that prints as the command's does."""
+    """A report that prints as the command's does, and shows its pictures in a notebook."""
 
     def __repr__(self) -> str:
         return terminal.render(self)
 
+    def _repr_html_(self) -> str:
+        from gradtight.report.html import pages
+
+        return pages.audit(self, whole=False)
+
 
 @contextmanager
-def audited() -> Iterator[Report]:
-    silencing = Silencing.find(Path.cwd())
+def audited(silencing: Silencing | None = None) -> Iterator[Report]:
+    silencing = silencing or Silencing.find(Path.cwd())
     report = BlockReport()
     auditor = Auditor()
 

@@ -16,29 +16,43 @@ def diff_text(comparison: Comparison, a: str, b: str, colour: bool = False) -> s
     if first:
         lines += [*_headline(first, colour), *_places(first.locations, colour), *_extent(first, comparison)]
     else:
-        lines.append(paint(_same(comparison), "clean", colour))
+        lines.append(paint(sameness(comparison), "clean", colour))
     lines += [paint("unchecked:", "note", colour) + plain(f" {what}") for what in comparison.unchecked]
     return "\n".join(lines)
 
 
-def _same(comparison: Comparison) -> str:
+def sameness(comparison: Comparison) -> str:
     how = f"within rtol {comparison.rtol:g}" if comparison.rtol else "bit for bit"
     but = ", except for what is unchecked" if comparison.unchecked else ""
     return f"same: {count(comparison.steps['compared'], 'step')}, {how}{but}"
 
 
-def _headline(first: Difference, colour: bool) -> list[str]:
+def place_of(first: Difference) -> str:
     where = [f"step {first.step}", first.optimizer]
     where += [f"rank {first.rank}"] if first.rank else []
     where += [f"process {first.process}"] if first.process else []
-    title = paint(f"different[{first.stage}]", "error", colour) + paint(f": {', '.join(where)}", "bold", colour)
+    return ", ".join(where)
+
+
+def shown_places(locations: list[Location]) -> list[Location]:
+    once = {(place.run, place.file, place.line): place for place in locations}.values()
+    return [place for run in "ab" for place in [p for p in once if p.run == run][:MOST_LINES_PER_RUN]]
+
+
+def growth_marks(comparison: Comparison) -> list[str]:
+    return [
+        f"{share(gap) if gap < LARGEST_GAP else 'not finite'} after step {step:,}" for step, gap in comparison.growth
+    ]
+
+
+def _headline(first: Difference, colour: bool) -> list[str]:
+    title = paint(f"different[{first.stage}]", "error", colour) + paint(f": {place_of(first)}", "bold", colour)
     return [title, *(plain(f"  {clause}") for clause in first.message.split("; "))]
 
 
 def _places(locations: list[Location], colour: bool) -> list[str]:
-    once = {(place.run, place.file, place.line): place for place in locations}.values()
-    shown = [place for run in "ab" for place in [p for p in once if p.run == run][:MOST_LINES_PER_RUN]]
-    labels = [f"{place.run}  {_short(place.file)}:{place.line}" for place in shown]
+    shown = shown_places(locations)
+    labels = [f"{place.run}  {short_path(place.file)}:{place.line}" for place in shown]
     width = max(map(len, labels), default=0)
     return [
         f"  {paint(label.ljust(width), 'dim', colour)}  {plain(place.source)}".rstrip()
@@ -48,12 +62,10 @@ def _places(locations: list[Location], colour: bool) -> list[str]:
 
 def _extent(first: Difference, comparison: Comparison) -> list[str]:
     lines = [plain(f"  parameters: {some(first.parameters)}")] if len(first.parameters) > 1 else []
-    marks = [
-        f"{share(gap) if gap < LARGEST_GAP else 'not finite'} after step {step:,}" for step, gap in comparison.growth
-    ]
+    marks = growth_marks(comparison)
     return lines + ([f"  gap of the weights: {', '.join(marks)}"] if marks else [])
 
 
-def _short(file: str) -> str:
+def short_path(file: str) -> str:
     path = Path(file)
     return str(path.relative_to(Path.cwd())) if path.is_relative_to(Path.cwd()) else file

@@ -1,0 +1,86 @@
+"""An audit or a diff as HTML: a whole page, or a fragment for a notebook. Neither has a script or a link."""
+
+from functools import cache
+from importlib.metadata import version
+from typing import Any
+from unicodedata import east_asian_width
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from gradtight.audit.faults import listed
+from gradtight.audit.record import Report
+from gradtight.diff import wording
+from gradtight.diff.comparison import STAGES, Comparison
+from gradtight.report import diff_text, terminal
+from gradtight.report.html import chart, flow, gaps, routes, timeline
+from gradtight.report.style import plain
+
+
+def audit(report: Report, whole: bool = True) -> str:
+    found = routes.routes_of(report)
+    return _render(
+        "audit",
+        whole,
+        report=report,
+        headline=terminal.verdict(report),
+        tone=routes.gravest(report.findings) or terminal.VERDICT_STYLES[report.verdict],
+        routes=found,
+        flow=flow.lay_out(found),
+        timeline=timeline.lay_out(report, found.networks),
+        norms=[(seen, chart.lay_out(seen.norms)) for n in found.networks if (seen := n.optimizer) and seen.norms],
+    )
+
+
+def diff(comparison: Comparison, a: str, b: str, whole: bool = True) -> str:
+    first, table = comparison.first, comparison.gaps
+    grids = {"gradients": table.gradients, "weights": table.weights}
+    maps = {name: gaps.lay_out(table, grid, first.step if first else None) for name, grid in grids.items()}
+    return _render(
+        "diff",
+        whole,
+        comparison=comparison,
+        names={"a": a, "b": b},
+        headline=f"the runs part at {diff_text.place_of(first)}" if first else diff_text.sameness(comparison),
+        tone="error" if first else "clean",
+        stages=STAGES,
+        places=diff_text.shown_places(first.locations) if first else [],
+        growth=diff_text.growth_marks(comparison),
+        maps={name: found for name, found in maps.items() if found},
+        legend=gaps.LEGEND,
+    )
+
+
+def _render(command: str, whole: bool, **values: Any) -> str:
+    template = _environment().get_template(f"{command}.html")
+    return template.render(values, command=command, whole=whole, version=version("gradtight"))
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=_printable,
+    )
+    environment.filters |= {"fit": _fit, "count": wording.count, "listed": listed, "path": diff_text.short_path}
+    environment.filters |= {"covering": routes.covering, "gravest": routes.gravest, "tone": routes.tone_of}
+    return environment
+
+
+def _printable(value: object) -> object:
+    """Coordinates need no more than a decimal, and control characters must not reorder the page's text."""
+    if isinstance(value, float):
+        return f"{round(value, 1):g}"
+    return plain(value) if type(value) is str else value
+
+
+def _fit(text: str, columns: int) -> str:
+    """Shorten in the middle, as SVG has no text-overflow and names tend to differ at either end."""
+    widths = [1 + (east_asian_width(character) in "WF") for character in text]
+    if sum(widths) <= columns:
+        return text
+    kept = (columns - 1) // max(widths)
+    return f"{text[: kept // 2]}…{text[-(kept - kept // 2) :]}"

@@ -1,0 +1,70 @@
+import json
+import resource
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from gradtight.cli.main import main
+
+TRACE = str(Path(__file__).parents[1] / "diff" / "fixtures" / "format-1.trace")
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("train.py").write_text("open('ran', 'w')")
+    Path("config.yaml").write_text("lr: 1")
+    Path("link.yaml").symlink_to("config.yaml")
+
+
+def contents():
+    return {path: path.read_bytes() for path in Path().iterdir()}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("--html . train.py", "a file in a folder that exists"),
+        ("--sarif no/a.sarif train.py", "a file in a folder that exists"),
+        ("--json config.yaml/a.json train.py", "a file in a folder that exists"),
+        (f"--json {'a' * 300} train.py", "cannot write"),
+        ("--html train.py config.yaml", "train.py is a Python script"),
+        ("--json link.yaml train.py config.yaml", "named in the program's command"),
+        ("--json out --html ./out train.py", "also given to --json"),
+    ],
+)
+def test_a_bad_path_is_refused_before_the_program_runs(capfd, arguments, words):
+    before = contents()
+    assert main(["audit", *arguments.split()]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert words in line
+    assert contents() == before
+
+
+def test_a_failed_program_that_deletes_the_folder_still_gets_its_reports():
+    Path("out").mkdir()
+    command = [sys.executable, "-c", "import os; os.rmdir('out'); exit(7)"]
+    assert main(["audit", "--html", "out/a.html", "--sarif", "out/a.sarif", "--", *command]) == 3
+    assert sorted(path.name for path in Path("out").iterdir()) == ["a.html", "a.sarif"]
+    assert "exit status 7" in Path("out/a.html").read_text("utf-8")
+
+
+def test_a_link_is_written_through():
+    assert main(["diff", TRACE, TRACE, "--json", "link.yaml", "--html", "diff.html"]) == 0
+    assert json.loads(Path("config.yaml").read_text())["same"]
+    assert "bit for bit" in Path("diff.html").read_text("utf-8")
+
+
+def test_a_write_that_fails_keeps_the_old_report():
+    Path("old.html").write_text("old")
+    before = contents()
+    result = subprocess.run(
+        [sys.executable, "-B", "-m", "gradtight", "diff", TRACE, TRACE, "--html", "old.html"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+        capture_output=True,
+        text=True,
+    )
+    assert (result.returncode, result.stderr) == (2, "gradtight: cannot write old.html: File too large\n")
+    assert contents() == before
