@@ -148,6 +148,12 @@ def test_init_from_starts_where_another_run_ended(hifigan, dcgan, trained, tmp_p
     torch.testing.assert_close(new["periods.0.head.bias"], old["periods.0.head.bias"], rtol=0, atol=1.1e-3)
 
 
+def test_a_run_inside_its_data_folder_resumes_without_training_on_its_samples(dcgan, tmp_path, capsys):
+    command = *dcgan, "--data", pictures(tmp_path), "--out", tmp_path / "run", "--resume"
+    assert [gradtight(*command, "--steps", steps) for steps in (1, 2)] == [0, 0]
+    assert capsys.readouterr().out.count("6 grey images") == 2
+
+
 def test_dcgan_resumes_exactly_inside_an_epoch_and_at_its_end(dcgan, tmp_path, capsys, refusal):
     whole, parts = tmp_path / "whole", tmp_path / "parts"
     assert gradtight(*dcgan, "--out", whole, "--steps", 105) == 0

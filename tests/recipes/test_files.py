@@ -13,6 +13,9 @@ def test_find_follows_links_once_and_leaves_out_hidden_files_and_the_runs_sample
         "a/._b.wav",
         ".git/c.wav",
         "run/samples/d.wav",
+        "run/checkpoints/.lock",
+        "run/metrics.jsonl",
+        "samples/f.wav",
         "../far/e.wav",
     ):
         (data / name).parent.mkdir(parents=True, exist_ok=True)
@@ -20,9 +23,15 @@ def test_find_follows_links_once_and_leaves_out_hidden_files_and_the_runs_sample
     (data / "linked").symlink_to(tmp_path / "far")
     (data / "a/loop").symlink_to(data)
 
-    found = files.find(data, without=data / "run/samples")
+    found = files.find(data)
 
-    assert [path.relative_to(data).as_posix() for path in found] == ["b.wav", "a/é 1.WAV", "linked/e.wav"]
+    assert [path.relative_to(data).as_posix() for path in found] == [
+        "b.wav",
+        "a/é 1.WAV",
+        "linked/e.wav",
+        "run/metrics.jsonl",
+        "samples/f.wav",
+    ]
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):

@@ -1,5 +1,6 @@
 """What the recipes' commands say when something outside the program is wrong."""
 
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ _EXTRA_MODULES = ("matplotlib", "PIL", "soundfile", "soxr")
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """Turn a missing extra or a failing disk into a sentence, and show our warnings as one line each."""
+    """No traceback for a missing extra, a failing disk or Ctrl-C, and one line for each of our warnings."""
     usual = warnings.formatwarning
 
     def one_line(
@@ -34,5 +35,7 @@ def plain_messages() -> Iterator[None]:
         ) from None
     except OSError as error:
         raise GradtightError(f"{error.filename}: {error.strerror}." if error.filename else str(error)) from None
+    except KeyboardInterrupt:
+        raise SystemExit(128 + signal.SIGINT) from None
     finally:
         warnings.formatwarning = usual

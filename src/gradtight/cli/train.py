@@ -32,7 +32,7 @@ def add_to(commands: Any) -> None:
         metavar="W",
         help="weight of an R1 penalty on the discriminators (default: none)",
     )
-    add("--val-list", type=Path, metavar="FILE", help="recordings to validate on, one a line (default: a few)")
+    add("--val-list", type=_path, metavar="FILE", help="recordings to validate on, one a line (default: a few)")
 
     add = _recipe(recipes, "dcgan", "an image generator", "images, or of IDX files", _run_dcgan)
     add(
@@ -51,8 +51,8 @@ def _recipe(
     parser = recipes.add_parser(name, help=what, description=f"Train {what}, alone or under torchrun.")
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("--data", type=Path, required=True, metavar="FOLDER", help=f"a folder of {data}")
-    add("--out", type=Path, required=True, metavar="RUN", help="the folder for the results")
+    add("--data", type=_path, required=True, metavar="FOLDER", help=f"a folder of {data}")
+    add("--out", type=_path, required=True, metavar="RUN", help="the folder for the results")
     add("--steps", type=_COUNT, metavar="N", help="batches in the whole run")
     add("--batch-size", type=_COUNT, metavar="N", help="the total over all processes")
     add("--learning-rate", type=_number(float, 0), metavar="RATE", help="of both networks")
@@ -62,11 +62,16 @@ def _recipe(
     add("--validate-every", type=_COUNT, metavar="N", help="steps between samples")
     add("--checkpoint-every", type=_COUNT, metavar="N", help="steps between checkpoints, besides the timer")
     add("--resume", action="store_true", help="go on from RUN's newest checkpoint, if there is one")
-    add("--init-from", type=Path, metavar="RUN", help="start from another run's weights")
+    add("--init-from", type=_path, metavar="RUN", help="start from another run's weights")
     add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
     add("--tensorboard", action="store_true", help="log to TensorBoard as well")
     own: Callable[..., object] = parser.add_argument_group("the model").add_argument
     return own
+
+
+def _path(text: str) -> Path:
+    """The shell leaves the ~ of `--out=~/run` alone."""
+    return Path(text).expanduser()
 
 
 def _number(kind: Callable[[str], float], low: float, high: float = math.inf) -> Callable[[str], float]:

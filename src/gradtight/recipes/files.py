@@ -24,19 +24,20 @@ class BrokenFileError(GradtightError):
         warnings.warn(f"{self}, and is skipped.", GradtightWarning, stacklevel=1)
 
 
-def find(folder: Path, *, without: Path) -> list[Path]:
-    """Every visible file below `folder` and outside `without`, in an order that is the same everywhere."""
+def find(folder: Path) -> list[Path]:
+    """Every visible file below `folder`, in an order that is the same everywhere. A run's own samples are no data."""
     if not folder.is_dir():
         raise GradtightError(f"--data {folder} is not a folder.")
     found = []
-    visited = {without.resolve()}  # links are followed, but not in circles
+    visited = set()  # links are followed, but not in circles
     for parent, folders, names in os.walk(folder, followlinks=True, onerror=_report_folder):
         place = Path(parent).resolve()
         if place in visited:
             folders.clear()
             continue
         visited.add(place)
-        folders[:] = _visible(folders)
+        is_run = "checkpoints" in folders and "metrics.jsonl" in names
+        folders[:] = [name for name in _visible(folders) if not (is_run and name == "samples")]
         found += [Path(parent, name) for name in _visible(names)]
     return found
 

@@ -12,10 +12,6 @@ from gradtight.recipes.dcgan.data import Pictures
 from tests.recipes.folders import cut_short, pictures
 
 
-def opened(folder, size=None):
-    return Pictures(folder, size, without=folder / "samples")
-
-
 def levels(source, index=0):
     """An example, back on the scale of 0 to 255."""
     return (source.draw(index, np.random.default_rng(0))["image"] + 1) * 127.5
@@ -41,7 +37,7 @@ def idx_bytes(images):
 )
 def test_every_mode_gives_the_colour_that_a_viewer_shows(tmp_path, name, mode, colour, expected):
     Image.new(mode, (300, 170), colour).save(tmp_path / name)
-    image = levels(opened(tmp_path))
+    image = levels(Pictures(tmp_path))
     assert image.shape == (len(expected), 64, 64)
     np.testing.assert_allclose(image.mean(axis=(1, 2)), expected, atol=2)
 
@@ -52,7 +48,7 @@ def test_a_photograph_is_turned_upright_and_cut_to_its_middle(tmp_path):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6  # to be turned clockwise
     Image.fromarray(stored).save(tmp_path / "a.png", exif=exif)
-    np.testing.assert_allclose(levels(opened(tmp_path, 16))[0], np.rot90(stored[:, 8:24], -1), atol=0.01)
+    np.testing.assert_allclose(levels(Pictures(tmp_path, 16))[0], np.rot90(stored[:, 8:24], -1), atol=0.01)
 
 
 def test_a_messy_folder_loses_only_its_broken_files(tmp_path):
@@ -63,7 +59,7 @@ def test_a_messy_folder_loses_only_its_broken_files(tmp_path):
         (tmp_path / name).write_text("no picture")
 
     with pytest.warns(gt.GradtightWarning) as caught:
-        source = opened(tmp_path)
+        source = Pictures(tmp_path)
 
     assert [levels(source, index).shape for index in range(len(source))] == [(3, 32, 32)] * 3
     named = [str(warning.message).partition(" cannot be read")[0] for warning in caught]
@@ -79,7 +75,7 @@ def test_idx_files_are_joined_without_labels_copies_or_broken_ones(tmp_path):
     (tmp_path / "c-images.idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(images[2:])))
 
     with pytest.warns(gt.GradtightWarning, match="b-images-idx3-ubyte cannot be read"):
-        source = opened(tmp_path, 16)
+        source = Pictures(tmp_path, 16)
 
     np.testing.assert_allclose([levels(source, index)[0] for index in range(len(source))], images, atol=0.01)
 
@@ -87,7 +83,7 @@ def test_idx_files_are_joined_without_labels_copies_or_broken_ones(tmp_path):
 def test_an_idx_file_is_never_in_memory_whole(tmp_path):
     (tmp_path / "idx3-ubyte.gz").write_bytes(gzip.compress(idx_bytes(np.zeros((20_000, 28, 28), np.uint8)), 1))
     tracemalloc.start()
-    source = opened(tmp_path)
+    source = Pictures(tmp_path)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(source) == 20_000
@@ -95,5 +91,5 @@ def test_an_idx_file_is_never_in_memory_whole(tmp_path):
 
 
 def test_the_bundled_sample_is_whole():
-    source = opened(Path(__file__).parents[3] / "examples/fashion-mnist")
+    source = Pictures(Path(__file__).parents[3] / "examples/fashion-mnist")
     assert (len(source), source.size, source.channels) == (2300, 32, 1)

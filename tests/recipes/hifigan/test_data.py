@@ -12,7 +12,7 @@ from tests.recipes.folders import cut_short, recordings, tone, write_sound
 
 
 def split(folder, listed=None):
-    parts = data.split(folder, 8000, without=folder / "samples", listed=listed)
+    parts = data.split(folder, 8000, listed)
     return [{one.path.relative_to(folder).as_posix() for one in part} for part in parts]
 
 
@@ -23,6 +23,10 @@ def split(folder, listed=None):
         ("a.WAV", 44_100, "PCM_24", 2),
         ("à b.wav", 11_025, "FLOAT", 6),
         ("a.FLAC", 48_000, "PCM_16", 2),
+        ("a.aiff", 16_000, "PCM_32", 1),
+        ("a.ogg", 44_100, "VORBIS", 1),
+        ("a.ogg", 48_000, "OPUS", 1),
+        ("a.mp3", 44_100, "MPEG_LAYER_III", 1),
     ],
 )
 def test_any_rate_width_and_channels_give_the_same_sound(tmp_path, name, rate, subtype, channels):
@@ -111,6 +115,7 @@ def test_a_list_finds_accents_as_macos_stores_them(speakers, tmp_path):
     ("text", "message"),
     [
         (b"take.2\nnone.wav", "line 2: 'none.wav' names no recording"),
+        (b"|Only a transcript", "line 1: '' names no recording"),
         (b"1.wav", "line 1: '1.wav' names both"),
         (b"\n", "names no readable recording"),
         ("ann/1\nbob/1\ntake.2\né".encode(), "none to train on"),

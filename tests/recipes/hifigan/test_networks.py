@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradtight.recipes.hifigan.convolutions import TiledConv1d, UnfoldedConv1d
+from gradtight.recipes.hifigan.convolutions import TiledConv1d
 from gradtight.recipes.hifigan.discriminators import Discriminators
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.presets import PRESETS
@@ -46,7 +46,7 @@ def test_a_period_discriminator_is_the_papers_two_dimensional_one():
 @pytest.mark.parametrize("joined", [False, True])
 def test_the_fast_discriminators_are_the_plain_ones_to_rounding(joined):
     torch.manual_seed(0)
-    preset = replace(PRESETS["v2"], periods=(3,), scales=2)
+    preset = replace(PRESETS["v2"], periods=(3,), scales=2, discriminator_width=0.5)
     plain, fast = (Discriminators(preset, fast=fast).double() for fast in (False, True))
     fast.load_state_dict(copy.deepcopy(plain.state_dict()))
     real, fake = torch.randn(2, 2, 1, 200, dtype=torch.float64)
@@ -57,5 +57,5 @@ def test_the_fast_discriminators_are_the_plain_ones_to_rounding(joined):
         gradients = torch.autograd.grad(sum(one.sin().mean() for one in maps), discriminators.parameters())
         return maps, gradients, list(discriminators.buffers())
 
-    assert sum(isinstance(layer, TiledConv1d | UnfoldedConv1d) for layer in fast.modules()) == 14
+    assert sum(isinstance(layer, TiledConv1d) for layer in fast.modules()) == 13
     torch.testing.assert_close(results(fast), results(plain), rtol=1e-9, atol=1e-12)

@@ -18,8 +18,8 @@ class Pictures:
     The noise is part of the data so that it is the same for any number of ranks or microbatches.
     """
 
-    def __init__(self, folder: Path, size: int | None = None, *, without: Path) -> None:
-        paths = files.find(folder, without=without)
+    def __init__(self, folder: Path, size: int | None = None) -> None:
+        paths = files.find(folder)
         self.files: idx.IdxFiles | images.ImageFiles
         if packed := idx.among(paths):
             self.files = idx.IdxFiles(packed)

@@ -16,7 +16,7 @@ VALIDATE_EVERY = 250
 
 def train(settings: Settings, *, image_size: int | None = None, width: int = 64) -> None:
     with run.started(settings) as device:
-        pictures = Pictures(settings.data, image_size, without=settings.samples)
+        pictures = Pictures(settings.data, image_size)
         loader = Loader(pictures, settings.batch_size or BATCH_SIZE, settings.seed)
         size, channels = pictures.size, pictures.channels
         generator = Generator(size, channels, width).to(device)

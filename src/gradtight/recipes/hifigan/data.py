@@ -38,11 +38,9 @@ class Segments:
         return {"audio": recording.read(int(start), self.length)[None]}
 
 
-def split(
-    folder: Path, rate: int, *, without: Path, listed: Path | None = None
-) -> tuple[list[Recording], list[Recording]]:
+def split(folder: Path, rate: int, listed: Path | None = None) -> tuple[list[Recording], list[Recording]]:
     """The recordings to train on, and those to validate on: the `listed` ones, or a few with sound."""
-    paths = [path for path in files.find(folder, without=without) if path.suffix.lower() in SUFFIXES]
+    paths = [path for path in files.find(folder) if path.suffix.lower() in SUFFIXES]
     recordings = list(files.readable(paths, partial(Recording.open, rate=rate)))
     if not recordings:
         raise GradtightError(f"{folder} holds no readable recordings ({', '.join(SUFFIXES)}).")

@@ -28,7 +28,7 @@ def train(
     if settings.learning_rate is not None:
         sizes = replace(sizes, learning_rate=settings.learning_rate)
     with run.started(settings) as device:
-        training, validation = data.split(settings.data, rate, without=settings.samples, listed=val_list)
+        training, validation = data.split(settings.data, rate, val_list)
         loader = Loader(data.Segments(training, sizes.segment), settings.batch_size or sizes.batch_size, settings.seed)
         vocoder, discriminators = Vocoder(sizes).to(device), Discriminators(sizes).to(device)
         model = {"recipe": "hifigan", "preset": preset, "sample_rate": rate}

@@ -6,6 +6,8 @@ from pathlib import Path, PurePosixPath
 
 from gradtight import GradtightError
 
+_FORM = "a line is a file's name, which a | or a tab parts from anything else"
+
 
 def read(listed: Path, folder: Path, paths: list[Path]) -> set[Path]:
     """Those of `paths` that the list names, by any end of their path, with or without the extension.
@@ -26,12 +28,12 @@ def read(listed: Path, folder: Path, paths: list[Path]) -> set[Path]:
 
     chosen = set()
     for number, line in enumerate(lines, 1):
-        name = line.replace("\t", "|").partition("|")[0].strip().strip('"')
-        if name:
+        if line.strip():
+            name = line.strip().replace("\t", "|").partition("|")[0].strip().strip('"')
             wanted = _plain(name)
             matches = _matches(wanted, by_name[PurePosixPath(wanted.name)], folder)
             if len(matches) != 1:
-                found = f"both {matches[0]} and {matches[1]}" if matches else f"no recording in {folder}"
+                found = f"both {matches[0]} and {matches[1]}" if matches else f"no recording in {folder} ({_FORM})"
                 raise GradtightError(f"{listed}, line {number}: {name!r} names {found}.")
             chosen.add(matches[0])
     return chosen
