@@ -34,9 +34,9 @@ def flops() -> Iterator[Count]:
 
 def _convolution_backward(grad: torch.Size, input: torch.Size, weight: torch.Size, *options: Any, **_: Any) -> int:
     """Each of the two gradients costs what the forward does. torch's own formula leaves out the groups."""
-    transposed, (for_input, for_weight, _) = options[4], options[7]
-    batch, _, *places = input if transposed else grad
-    return 2 * batch * math.prod(places) * math.prod(weight) * int(for_input + for_weight)
+    transposed, wanted = options[4], options[7]
+    shape = input if transposed else grad
+    return 2 * shape[0] * math.prod(shape[2:]) * math.prod(weight) * int(sum(wanted[:2]))
 
 
 @contextmanager
