@@ -211,3 +211,48 @@ def test_a_loss_that_differentiates_by_another_updaters_weights_is_told_why_it_c
 def test_a_wrong_schedule_is_refused(make, message):
     with pytest.raises(gt.GradtightError, match=message):
         make(gt.Updater(torch.optim.SGD(nn.Linear(1, 1).parameters()), accumulate=2), lambda batch: batch)
+
+
+def test_a_skipped_phase_leaves_the_graph_to_the_next():
+    _, g = updaters(gan := Gan())
+    assert run(gan, [gt.Phase("none", g, lambda *_: None), gt.Phase("g", g, gan.g_loss)]) == 1
+
+
+def test_outputs_in_an_ordinary_class_and_views_of_parameters_keep_their_first_values():
+    class Outputs:
+        def __init__(self, image):
+            self.image = image
+
+    image, seen = nn.Parameter(torch.ones(2)), []
+    phases = [
+        gt.Phase("first", gt.Updater(torch.optim.SGD([image], lr=1)), lambda _, outputs: outputs.image.sum()),
+        gt.Phase("second", updaters(Gan())[0], lambda _, outputs: seen.append(outputs.image.tolist())),
+    ]
+    gt.Engine(phases, forward=lambda _: Outputs(image.view(1, 2))).step(None)
+    assert (image.tolist(), seen) == ([0, 0], [[[1, 1]]])
+
+
+def test_lazy_modules_train():
+    layer = nn.LazyLinear(1)
+    engine = gt.Engine([gt.Phase("p", gt.Updater(torch.optim.SGD(layer.parameters())), lambda x: layer(x).sum())])
+    assert engine.step(torch.ones(2, 3))["p"].stepped
+
+
+@pytest.mark.parametrize("event", ["after_backward", "before_step"])
+def test_an_interrupted_step_leaves_nothing_behind(event):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    states = []
+    for is_interrupted in (False, True):
+        gan = Gan()
+        pair = [gt.Updater(each, scaler=torch.amp.GradScaler("cpu", 64)) for each in (gan.opt_d, gan.opt_g)]
+        engine = engine_of(gan, *pair, precision="fp16")
+        if is_interrupted:
+            engine.callbacks.append(type("Interrupting", (gt.Callback,), {event: interrupt})())
+            with pytest.raises(KeyboardInterrupt):
+                engine.step(gan.batches[1])
+            engine.callbacks.clear()
+        engine.step(gan.batches[0])
+        states.append(gan.state())
+    assert_same(*states)

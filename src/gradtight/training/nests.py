@@ -25,10 +25,10 @@ def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any],
         for key, item in nest.items():
             mapping[key] = map_nest(function, item, is_leaf)
         return mapping
-    if isinstance(nest, SimpleNamespace | Distribution):
-        names = list(vars(nest))
-    elif dataclasses.is_dataclass(type(nest)):
+    if dataclasses.is_dataclass(type(nest)):
         names = [field.name for field in dataclasses.fields(nest)]
+    elif isinstance(nest, SimpleNamespace | Distribution) or _holds_tensors(nest):
+        names = list(vars(nest))
     else:
         return nest
     record = copy.copy(nest)
@@ -39,6 +39,11 @@ def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any],
 
 def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
     return map_nest(function, nest, _is_tensor)
+
+
+def copy_nest(nest: Any) -> Any:
+    """New containers round the same tensors."""
+    return map_tensors(lambda tensor: tensor, nest)
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -52,6 +57,11 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
     map_tensors(note, nest)
     return found
+
+
+def _holds_tensors(item: object) -> bool:
+    """An ordinary class that is used as a record. A module, or anything else that is called, is not one."""
+    return not callable(item) and any(map(_is_tensor, getattr(item, "__dict__", {}).values()))
 
 
 def _is_tensor(item: object) -> bool:

@@ -1,5 +1,7 @@
 """Where plain torch goes wrong without a word: the right result, or a refusal that names the cause."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch import nn
@@ -99,7 +101,7 @@ def test_weights_that_were_frozen_in_the_forward_can_be_stale_too():
 
 
 @pytest.mark.parametrize("size", [1, WIDTH, 8])
-@pytest.mark.parametrize("kind", [kind for kind in ZOO if "reentrant" not in kind])
+@pytest.mark.parametrize("kind", ZOO)
 def test_stepped_weights_that_the_gradient_does_not_pass_are_no_obstacle(kind, size):
     def generator_first(gan, step_g, step_d):
         gan.G.train(size > 1), gan.D.train(size > 1)
@@ -110,7 +112,7 @@ def test_stepped_weights_that_the_gradient_does_not_pass_are_no_obstacle(kind, s
             step_d(d_loss)
         return gan.state()
 
-    plain = Gan(kind, size=size)
+    plain = Gan("checkpoint" if "reentrant" in kind else kind, size=size)
     expected = generator_first(plain, lambda x: plain_step(plain.opt_g, x), lambda x: plain_step(plain.opt_d, x))
     d, g = updaters(gan := Gan(kind, size=size))
     assert_same(generator_first(gan, g.minimize, d.minimize), expected)
@@ -168,3 +170,87 @@ def test_simultaneous_play_through_a_compiled_module_is_exact_or_explained():
     score = gan.D(gan.generate(gan.batches[0])).mean()
     with pytest.raises(gt.GradtightError, match="donated_buffer = False"):
         gt.minimize({d: score, g: -score})
+
+
+def sgd(*modules):
+    return torch.optim.SGD([each for module in modules for each in module.parameters()], lr=0.5)
+
+
+def both_ways(program):
+    """`program(step, recompute)` with Updaters and reentrant checkpoints, and with neither."""
+    torch.manual_seed(0)
+    ours = program(
+        lambda optimizer, loss: gt.Updater(optimizer).minimize(loss),
+        lambda function, x: checkpoint(function, x, use_reentrant=True),
+    )
+    torch.manual_seed(0)
+    assert_same(*([each.state_dict() for each in run] for run in (ours, program(plain_step, lambda f, x: f(x)))))
+
+
+def test_a_reentrant_checkpoint_does_not_lead_into_a_stepped_generator():
+    def program(step, recompute):
+        generator, stem, body = mlp(), linear(), mlp()
+        fake = generator(torch.randn(3, WIDTH))
+        step(sgd(generator), recompute(body, stem(fake)).sum())
+        step(sgd(stem, body), -recompute(body, stem(fake)).sum())
+        return generator, stem, body
+
+    both_ways(program)
+
+
+def test_a_reentrant_checkpoint_may_close_over_an_activation():
+    def program(step, recompute):
+        encoder, body, x = mlp(), mlp(), torch.randn(3, WIDTH, requires_grad=True)
+        code = encoder(x.detach())
+        step(sgd(encoder), recompute(lambda x: body(x + code), x).square().sum())
+        return encoder, body
+
+    both_ways(program)
+
+
+def test_freezing_does_not_cut_off_a_reentrant_checkpoint():
+    plain, gan = Gan(), Gan()
+    d, g = updaters(gan)
+
+    def loss(batch):
+        return checkpoint(gan.D, gan.generate(batch), use_reentrant=True).square().mean()
+
+    gt.Engine([gt.Phase("d", d, loss), gt.Phase("g", g, loss)]).step(batch := gan.batches[0])
+    for optimizer in (plain.opt_d, plain.opt_g):
+        plain_step(optimizer, plain.D(plain.generate(batch)).square().mean())
+    assert_same(gan.state(), plain.state())
+
+
+def test_two_parameters_that_share_one_gradient_tensor_are_each_unscaled_once():
+    first, second = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
+    updater = gt.Updater(torch.optim.SGD([first, second], lr=1), scaler=torch.amp.GradScaler("cpu"))
+    updater.minimize(((first.view(1, 2) + second.view(1, 2)) * torch.tensor([[1.0, 2.0]])).sum())
+    assert first.tolist() == second.tolist() == [-1, -2]
+
+
+@pytest.mark.parametrize("use", [lambda table: table[torch.arange(3)], lambda table: 1 + table[:1].expand(30, WIDTH)])
+def test_what_was_looked_up_in_a_stepped_table_is_not_stale(use):
+    table, decoder = nn.Parameter(torch.randn(20, WIDTH)), mlp()
+    loss = decoder(use(table)).sum()
+    gt.Updater(torch.optim.SGD([table])).minimize(loss, retain_graph=True)
+    assert gt.Updater(sgd(decoder)).minimize(loss).stepped
+
+
+def test_a_graph_from_another_thread_is_not_taken_for_old():
+    network = mlp()
+    updater = gt.Updater(sgd(network))
+
+    def step():
+        return updater.minimize(network(torch.ones(WIDTH)).sum()).stepped
+
+    with ThreadPoolExecutor(1) as pool:
+        assert step() and step() and pool.submit(step).result() and step()
+
+
+def test_an_in_place_mistake_of_the_users_is_not_blamed_on_a_step():
+    gan = Gan()
+    d, g = updaters(gan)
+    fake = gan.generate(batch := gan.batches[0]).sigmoid().mul_(2)
+    d.minimize(gan.d_loss(batch, fake))
+    with pytest.raises(RuntimeError, match="output 0 of Sigmoid"):
+        g.minimize(gan.g_loss(batch, fake))

@@ -121,3 +121,42 @@ def test_none_from_a_later_part_skips_the_whole_phase():
     assert list(engine_of(gan, d, g, microbatches=3).step(gan.batches[0])) == ["g"]
     assert not d.flush().stepped
     assert_same(list(gan.D.parameters()), before)
+
+
+def test_a_forward_may_replace_entries_of_its_batch():
+    def build(gan):
+        def generate(batch):
+            batch["real"] = 2 * batch["real"]
+            return gan.G(batch.pop("noise") + batch["real"])
+
+        gan.generate = generate
+
+    both_ways(build)
+
+
+def test_a_forward_that_cannot_be_replayed_is_refused():
+    gan, own = Gan(), torch.Generator()
+    gan.generate = lambda batch: gan.G(torch.rand(batch["noise"].shape, generator=own))
+    with pytest.raises(gt.GradtightError, match=r"Engine\(state=\.\.\.\)"):
+        engine_loop(gan, microbatches=2)
+
+
+class Awkward(nn.Module):
+    """Has a buffer that its graph saves, one that is expanded, and a cache that grows."""
+
+    def __init__(self):
+        super().__init__()
+        self.length = 1
+        self.register_buffer("divisor", torch.ones(()))
+        self.register_buffer("expanded", torch.ones(()).expand(WIDTH))
+        self.register_buffer("cache", torch.zeros(1), persistent=False)
+
+    def forward(self, x):
+        if x.shape[1] > self.length:
+            self.length, self.cache = x.shape[1], torch.arange(x.shape[1]) / 10
+        self.divisor += 1
+        return (x * self.expanded + self.cache) / self.divisor
+
+
+def test_awkward_buffers():
+    both_ways(lambda gan: {"modules": {"G": gan.G.append(Awkward())}})

@@ -1,22 +1,25 @@
 """A backward whose gradients come back to the caller, and that leaves every `.grad` as it found it."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import Graph
+from gradtight.training.autograd.reentrant import allowing_inputs
 from gradtight.training.autograd.staleness import (
-    latest_step_since,
     refuse_if_stale,
     refusing_stale_recomputation,
     stale_graph,
+    step_behind,
 )
 
 Gradients = dict[Tensor, Tensor]
-Backward = Callable[[Tensor, list[Tensor] | None, bool], None]  # takes a loss, its inputs, and retain_graph
+Backward = Callable[[Tensor, list[Any], bool], None]  # takes a loss, its inputs, and retain_graph
 
 
 def gradients(
@@ -28,22 +31,26 @@ def gradients(
     its own, laid out as its parameter is, that may be changed in place.
     """
     refuse_if_stale(graph, own, owner)
+    reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
     try:
-        if graph.reentrant and not graph.nodes_toward(own).isdisjoint(graph.reentrant):
-            # Such a node refuses `inputs`. So the whole graph runs, and what belongs to others stays alive.
-            retain_graph = retain_graph or any(leaf not in own for leaf in graph.leaves)
-            with refusing_stale_recomputation(graph, owner):
-                found = _collect(list(graph.all_leaves().union(own)), backward, loss, None, retain_graph)
-            return {leaf: found[leaf] for leaf in own if leaf in found}
-        reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
-        return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
+        if not graph.reentrant:
+            return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
+        # A node that hides one of our parameters is named as an input, so that it runs.
+        hiding = {node: hidden for node, hidden in graph.reentrant.items() if not hidden.isdisjoint(own)}
+        inputs = [*reached, *(GradientEdge(node, 0) for node in hiding)]
+        retain_graph = retain_graph or any(not hidden.issubset(own) for hidden in hiding.values())
+        if not inputs:
+            return {}
+        with allowing_inputs(), refusing_stale_recomputation(graph, owner):
+            found = _collect(list(graph.all_leaves().union(own)), backward, loss, inputs, retain_graph)
+        return {leaf: found[leaf] for leaf in own if leaf in found}
     except RuntimeError as error:
         if explained := explain(error, graph, owner):
             raise explained from error
         raise
 
 
-def run_backward(loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+def run_backward(loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
     if type(loss) is not Tensor or not loss.is_floating_point() or torch.overrides.has_torch_function_unary(loss):
         torch.autograd.backward(loss, inputs=inputs, retain_graph=retain_graph)
         return
@@ -53,7 +60,7 @@ def run_backward(loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) 
         (torch.ones_like(loss),),
         retain_graph,
         False,
-        tuple(inputs or ()),
+        tuple(inputs),
         allow_unreachable=True,
         accumulate_grad=True,
     )
@@ -65,7 +72,7 @@ def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradi
         leaf.grad = None
     try:
         backward(*arguments)
-        return {leaf: grad for leaf in leaves if (grad := leaf.grad) is not None}
+        return _apart({leaf: grad for leaf in leaves if (grad := leaf.grad) is not None})
     finally:
         for leaf in leaves:
             leaf.grad = None
@@ -73,11 +80,23 @@ def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradi
             leaf.grad = grad
 
 
+def _apart(grads: Gradients) -> Gradients:
+    """Two parameters that are viewed and then added get views of one gradient, which would be clipped twice."""
+    dense = [grad for grad in grads.values() if not grad.is_sparse]
+    if len(set(map(torch._C._storage_id, dense))) == len(dense):  # much quicker than untyped_storage()
+        return grads
+    users = Counter(map(torch._C._storage_id, dense))
+    return {
+        leaf: grad if grad.is_sparse or users[torch._C._storage_id(grad)] == 1 else grad.clone()
+        for leaf, grad in grads.items()
+    }
+
+
 def explain(error: RuntimeError, graph: Graph, owner: str) -> GradtightError | None:
     """torch's complaint about a backward, in terms of Updaters."""
     message = str(error)
     if "modified by an inplace operation" in message or "has been modified inplace" in message:
-        step = latest_step_since(graph)
+        step = step_behind(message, graph)
         return stale_graph(owner, step) if step else None
     if "through the graph a second time" in message:
         return GradtightError(

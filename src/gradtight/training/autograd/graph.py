@@ -12,7 +12,7 @@ from torch.nn.parallel._functions import Broadcast  # the only trace that DataPa
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.compiled import edges_from, is_compiled
-from gradtight.training.autograd.reentrant import hidden_leaves, is_reentrant
+from gradtight.training.autograd.reentrant import hidden_tensors, is_reentrant
 
 Node = Any  # torch.autograd.graph.Node does not declare what its many subclasses have
 Edge = tuple[Node, int]  # a node, and which of its outputs
@@ -56,7 +56,7 @@ class Graph:
                 "parameters zero gradients. Wrap each network in DistributedDataParallel and start with torchrun."
             )
         if is_reentrant(node):
-            self.reentrant[node] = hidden_leaves(node)
+            self.reentrant[node] = Graph(hidden_tensors(node)).all_leaves()
         self.children[node] = node.next_functions
         return self.children[node]
 

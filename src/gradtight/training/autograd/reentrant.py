@@ -7,7 +7,8 @@ known by what it has to keep: something to call.
 import functools
 import inspect
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -23,24 +24,39 @@ def is_reentrant(node: Any) -> bool:
     return bool(_callables(vars(node).values()))
 
 
-def hidden_leaves(node: Any) -> set[Tensor]:
-    """The trainable tensors that the node's code can see; all that are being trained, if that cannot be told."""
-    leaves: set[Tensor] = set()
-    todo, seen = _callables(vars(node).values()), {}
+def hidden_tensors(node: Any) -> set[Tensor]:
+    return tensors_behind(_callables(vars(node).values()))
+
+
+@contextmanager
+def allowing_inputs() -> Iterator[None]:
+    """Such a node refuses a backward with `inputs`, for fear that it might not be run. Our caller sees to that."""
+    check = torch.autograd._is_checkpoint_valid
+    torch.autograd._is_checkpoint_valid = lambda: True
+    try:
+        yield
+    finally:
+        torch.autograd._is_checkpoint_valid = check
+
+
+def tensors_behind(functions: list[Any]) -> set[Tensor]:
+    """The tensors with gradient that this code can see; all that are being trained, if that cannot be told."""
+    found: set[Tensor] = set()
+    todo, seen = list(functions), {}
     while todo:
         item = todo.pop()
         if id(item) in seen:
             continue
         seen[id(item)] = item
         if isinstance(item, Tensor):
-            leaves.add(item)
+            found.add(item)
         elif (inside := _contents(item)) is not None:
             todo += inside
         else:
-            leaves |= every_trained_leaf()
-    if any(is_shard(leaf) for leaf in leaves):  # FSDP2 will swap these for others
-        leaves |= every_trained_leaf()
-    return {leaf for leaf in leaves if leaf.requires_grad and leaf.is_leaf}
+            found |= every_trained_leaf()
+    if any(is_shard(each) for each in found):  # FSDP2 will swap these for others
+        found |= every_trained_leaf()
+    return {each for each in found if each.requires_grad}
 
 
 def _callables(values: Iterable[Any]) -> list[Any]:

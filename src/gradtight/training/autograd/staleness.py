@@ -18,7 +18,8 @@ from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import AccumulateGrad, Graph, Node
 from gradtight.training.autograd.steps import StepRecord, steps_since
 
-_APPLIES_WEIGHTS = re.compile(r"mm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm|linear", re.IGNORECASE)
+_APPLIES_WEIGHTS = re.compile(r"mm|conv|embedding|index|gather|(batch|layer|group|rms)norm|rnn|lstm|linear", re.I)
+_REARRANGES = re.compile(r"Expand|Repeat|(Unsafe)?View|Reshape|Clone|Transpose|Permute|(Uns|S)queeze|ToCopy")
 
 
 def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
@@ -57,11 +58,14 @@ def refusing_stale_recomputation(graph: Graph, owner: str) -> Iterator[None]:
         yield
 
 
-def latest_step_since(graph: Graph) -> StepRecord | None:
-    """The likeliest cause of a stale graph that torch has noticed: a step on weights that are in it, if any."""
-    steps = sorted(steps_since(_age(graph)), key=lambda step: -step.time)
-    present = {id(leaf) for leaf in graph.all_leaves()}
-    return next((step for step in steps if not present.isdisjoint(step.changed)), steps[0] if steps else None)
+def step_behind(complaint: str, graph: Graph) -> StepRecord | None:
+    """The latest step since the forward that changed a weight like the tensor that torch complains of."""
+    shape = re.search(r"Tensor \[([\d, ]*)\]", complaint)
+    size = shape and math.prod(map(int, re.findall(r"\d+", shape[1])))
+    for step in sorted(steps_since(_age(graph)), key=lambda step: -step.time):
+        if any(id(leaf) in step.changed and size in (None, leaf.numel()) for leaf in step.trained()):
+            return step
+    return None
 
 
 def stale_graph(owner: str, step: StepRecord) -> GradtightError:
@@ -89,15 +93,18 @@ def _users(graph: Graph, leaf: Tensor) -> set[Node]:
         for node in graph.parents[weight]:
             if node not in users:
                 users.add(node)
-                if _is_still_a_weight(node, size):
-                    todo.append((node, _size(node)))
+                if (new_size := _size_as_weight(node, size)) is not None:
+                    todo.append((node, new_size))
     return users
 
 
-def _is_still_a_weight(node: Node, size: int) -> bool:
+def _size_as_weight(node: Node, size: int) -> int | None:
+    """None if the node's output is no longer a weight: it has been applied to data, or has grown to a batch."""
     if isinstance(node, BackwardCFunction) or _APPLIES_WEIGHTS.search(node.name()):
-        return False
-    return _size(node) <= size or node.name().startswith("Expand")  # what has grown has met a batch
+        return None
+    if _REARRANGES.match(node.name()):
+        return size
+    return _size(node) if _size(node) <= size else None
 
 
 def _is_from_one_thread(graph: Graph) -> bool:

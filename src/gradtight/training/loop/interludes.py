@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from gradtight.training.phases.buffers import is_writable
 from gradtight.training.replicas.world import copy_from_first
 from gradtight.training.unwrapping import buffer_broadcasts, reshard, set_buffer_broadcasts, submodules
 
@@ -57,9 +58,5 @@ def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
     return [
         value.detach()
         for key, value in saved.items()
-        if key in buffers and not isinstance(value, DTensor) and _is_writable(value)
+        if key in buffers and not isinstance(value, DTensor) and is_writable(value)
     ]
-
-
-def _is_writable(buffer: Tensor) -> bool:
-    return not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 not in buffer.stride()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gradtight.errors import GradtightError
+from gradtight.training.nests import copy_nest
 from gradtight.training.phase import Phase
 from gradtight.training.phases.frozen import Frozen
 from gradtight.training.phases.microbatches import Parts
@@ -70,6 +71,8 @@ class BatchRun:
             loss = setup.compute(phase.loss, arguments, precision)
             if loss is not None:
                 tally.add(loss, self._parts.fractions[index], retain_graph=retain)
+        if loss is not None and forward is not None and not retain:
+            forward.spend(index, core)
         return loss is not None
 
     def _closure(self, phase: Phase, forward: SharedForward | None, first: Tally) -> Callable[[], Tensor]:
@@ -93,9 +96,16 @@ class BatchRun:
         if (function := setup.forward) is None:
             return None
 
+        as_given: dict[int, Any] = {}  # a forward may replace entries of its batch, and a replay must not see that
+
         def forward(index: int) -> Any:
+            batch = batches[index]
+            if index in as_given:
+                batch = copy_nest(as_given[index])
+            elif len(batches) > 1:
+                as_given[index] = copy_nest(batch)
             with autocast(precision, setup.device):
-                return function(batches[index])
+                return function(batch)
 
         return SharedForward(forward, len(batches), users, setup)
 

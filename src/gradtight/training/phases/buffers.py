@@ -3,33 +3,52 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from torch import nn
+import torch
+from torch import Tensor, nn
+
+from gradtight.training.unwrapping import submodules
 
 
 class BufferState:
     """The buffers of `networks` as they are now."""
 
     def __init__(self, networks: Sequence[nn.Module]) -> None:
-        self._networks = networks
-        self._saved = [
-            (module, name, buffer, buffer.detach().clone())
-            for module in dict.fromkeys(each for network in networks for each in network.modules())
-            for name, buffer in module.named_buffers(recurse=False)
+        self._places = [
+            (module, name, buffer)
+            for module in submodules(networks)
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if is_writable(buffer)
         ]
+        self._values = {buffer: buffer.detach().clone() for _, _, buffer in self._places}
 
     def restore(self) -> None:
-        for module, name, buffer, value in self._saved:
+        for module, name, buffer in self._unchanged_in_shape():
             # Through .data, for batch norm saves its running statistics for a backward that never reads them.
-            buffer.data.copy_(value)
-            if getattr(module, name) is not buffer:
-                setattr(module, name, buffer)
+            buffer.data.copy_(self._values[buffer])
+            setattr(module, name, buffer)
 
     @contextmanager
     def replayed(self) -> Iterator[None]:
-        """Start from these buffers inside, and go on afterwards as if they had not been touched."""
-        present = BufferState(self._networks)
-        self.restore()
+        """Work on copies of these buffers inside, which a graph may go on holding. The present ones are not touched."""
+        copies = {buffer: value.clone() for buffer, value in self._values.items()}
+        places = self._unchanged_in_shape()
+        present = [getattr(module, name) for module, name, _ in places]
+        for module, name, buffer in places:
+            setattr(module, name, copies[buffer])
         try:
             yield
         finally:
-            present.restore()
+            for (module, name, _), buffer in zip(places, present, strict=True):
+                setattr(module, name, buffer)
+
+    def _unchanged_in_shape(self) -> list[tuple[nn.Module, str, Tensor]]:
+        """A buffer that has grown is a cache, and its module remembers the new size in a way that cannot be undone."""
+        return [
+            (module, name, buffer)
+            for module, name, buffer in self._places
+            if getattr(getattr(module, name), "shape", None) == self._values[buffer].shape
+        ]
+
+
+def is_writable(buffer: Tensor) -> bool:
+    return not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 not in buffer.stride()

@@ -1,8 +1,12 @@
 """Freezing the other networks while a phase's loss runs, so that no graph is built for them."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
+
+from gradtight.training.autograd.reentrant import tensors_behind
 
 
 class Frozen:
@@ -12,8 +16,11 @@ class Frozen:
     def __enter__(self) -> None:
         for parameter in self._trainable:
             parameter.requires_grad = False
+        CheckpointFunction.apply = _checkpoint_with_gradient  # type: ignore[method-assign, assignment]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if "apply" in vars(CheckpointFunction):
+            del CheckpointFunction.apply  # it is inherited
         for parameter in self._trainable:
             parameter.requires_grad = True
         if isinstance(error, RuntimeError) and "does not require grad" in str(error):
@@ -21,3 +28,11 @@ class Frozen:
                 "The other Updaters' parameters are frozen while a phase's loss runs. To differentiate by them, as an "
                 "unrolled GAN does, call Updater.minimize in a loop of your own."
             )
+
+
+def _checkpoint_with_gradient(function: Any, *arguments: Any) -> Any:
+    """A reentrant checkpoint trains nothing unless an input requires gradient, and freezing may have ended that."""
+    inputs = [each for each in arguments if isinstance(each, Tensor) and each.is_floating_point()]
+    if inputs and not any(each.requires_grad for each in inputs) and tensors_behind([function]):
+        arguments = tuple(each.detach().requires_grad_() if each is inputs[0] else each for each in arguments)
+    return super(CheckpointFunction, CheckpointFunction).apply(function, *arguments)

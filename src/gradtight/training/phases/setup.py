@@ -35,6 +35,7 @@ class Setup:
         self.layouts = [core.refresh_layout(wrappers) for core in cores]
         self.device = self.layouts[0].parameters[0].device
         self.draws, self._global_generators = Draws(), generators_of({}, self.device)
+        self.replay_is_checked = False
         self.team = _one_team(self.layouts)
         self._communicating = wrappers.communicating()
         # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.

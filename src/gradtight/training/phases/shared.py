@@ -59,9 +59,13 @@ class SharedForward:
         is_faithful = part.serves(user, self.changed)
         if outputs is None or not is_faithful:
             return self._run_again(index, is_faithful), part.leaves, False
-        if not (later and any(part.serves(each, self.changed | _about_to_change(user)) for each in later)):
-            part.outputs = None
-        return outputs, part.leaves, part.outputs is not None
+        retain = bool(later) and any(part.serves(each, self.changed | _about_to_change(user)) for each in later)
+        return outputs, part.leaves, retain and part.outputs is not None
+
+    def spend(self, index: int, user: Core) -> None:
+        """The user's backward has not retained its graph."""
+        if self._parts[index].serves(user, self.changed):
+            self._parts[index].outputs = None
 
     def run_all(self) -> None:
         """Run the parts that have not run yet, outside any phase."""
@@ -95,7 +99,8 @@ class SharedForward:
         graph = Graph(tensors_in(outputs))
         leaves = graph.all_leaves()
         crossed = {user: _crossed(graph, leaves, user.layout.leaves()) for user in self._users}
-        self._parts.append(_Part(outputs, map_tensors(_cut, outputs), random_states, leaves, crossed))
+        values = map_tensors(lambda each: _cut(each.clone() if _base(each) in leaves else each), outputs)
+        self._parts.append(_Part(outputs, values, random_states, leaves, crossed))
         return self._parts[-1]
 
     def _run_again(self, index: int, is_faithful: bool) -> Any:
@@ -106,7 +111,25 @@ class SharedForward:
             if is_faithful and self._first_buffers:
                 stack.enter_context(self._first_buffers.replayed())
                 stack.enter_context(_swapped(self._first_weights))
-            return self._forward(index)
+            outputs = self._forward(index)
+        if is_faithful and self._first_buffers and not self._setup.replay_is_checked:
+            _refuse_if_unlike(outputs, self._parts[index].values)
+            self._setup.replay_is_checked = True
+        return outputs
+
+
+def _refuse_if_unlike(replayed: Any, first: Any) -> None:
+    """The tolerance is for kernels that sum in no fixed order. Checking waits for the device, so it is done once."""
+    for again, once in zip(tensors_in(replayed), tensors_in(first), strict=False):
+        if not once.requires_grad:
+            continue
+        tolerance = max(1e-4, 8 * torch.finfo(once.dtype).eps) * once.detach().norm()
+        if again.shape != once.shape or (again.detach() - once.detach()).norm() > tolerance:
+            raise GradtightError(
+                "The forward gave other values when it was replayed for a microbatch. If it draws from a random "
+                "generator of its own, name that in Engine(state=...). It must not change the batch in place, or keep "
+                "state outside its modules' buffers."
+            )
 
 
 def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) -> set[int]:
@@ -116,6 +139,11 @@ def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) ->
 
 def _about_to_change(user: Core) -> set[int]:
     return set(map(id, user.layout.leaves())) if user.closes_window else set()
+
+
+def _base(tensor: Tensor) -> Tensor:
+    """An output that is a parameter, or a view of one, would change with its step."""
+    return tensor if tensor._base is None else tensor._base
 
 
 def _cut(tensor: Tensor) -> Tensor:

@@ -90,6 +90,8 @@ class Core:
         if tally is None:
             return False
         grads, mean_share = tally.gradients(share)
+        if self.window.calls >= self.accumulate:  # an exception came between the last call and its step
+            self.window = Window()
         weight = mean_share if weighted and self.accumulate > 1 else float(mean_share > 0)
         self.window.add(multiply(grads, weight), weight, self._scale() if self.host.borrows_scaler else None)
         self._figures = tally.figures()

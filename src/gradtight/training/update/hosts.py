@@ -27,7 +27,7 @@ class Host:
         self.optimizer = self.inner = optimizer
         self.owner = owner
         self.scaler: GradScaler | None = None
-        self.borrows_scaler = False
+        self.borrows_scaler = self._is_unscaled = False
 
     def adopt(self, scaler: GradScaler) -> None:
         """Become the one driver of this scaler."""
@@ -54,7 +54,7 @@ class Host:
     def differentiating(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+    def backward(self, loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
         run_backward(loss if self.scaler is None else self.scaler.scale(loss), inputs, retain_graph)
 
     def unscale(self, device: torch.device) -> Tensor | None:
@@ -63,6 +63,9 @@ class Host:
         scale = self.scale(device)  # this also wakes a scaler that was loaded and has not scaled yet
         if self.borrows_scaler:
             return scale
+        if self._is_unscaled:  # an exception came between the last unscaling and its step
+            self.scaler.update(self.scaler.get_scale())
+        self._is_unscaled = True
         self.scaler.unscale_(self.optimizer)
         return None
 
@@ -79,6 +82,7 @@ class Host:
     def _update_scale(self) -> None:
         if self.scaler is not None and not self.borrows_scaler:
             self.scaler.update()
+            self._is_unscaled = False
 
     def _borrow(self, scaler: GradScaler | None) -> None:
         self.inner = self.optimizer.optimizer
@@ -97,7 +101,7 @@ class LightningHost(Host):
         self._refuse_own_backward(self._strategy.__class__.__name__)
         self._borrow(getattr(self._strategy.precision_plugin, "scaler", None))
 
-    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+    def backward(self, loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
         # As manual_backward, with its hooks, but without arming DDP's reducer.
         plugin, module = self._strategy.precision_plugin, self._strategy.lightning_module
         loss = plugin.pre_backward(loss, module)
@@ -124,7 +128,7 @@ class FabricHost(Host):
         finally:
             self._wrappers._in_fabric_backward = False
 
-    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+    def backward(self, loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
         with self.differentiating():
             super().backward(loss, inputs, retain_graph)
 
@@ -135,7 +139,7 @@ class AccelerateHost(Host):
         self._refuse_own_backward(optimizer.accelerator_state.distributed_type.value)
         self._borrow(optimizer.scaler)
 
-    def backward(self, loss: Tensor, inputs: list[Tensor] | None, retain_graph: bool) -> None:
+    def backward(self, loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
         if self.optimizer.gradient_state.num_steps > 1:
             raise GradtightError(
                 f"{self.owner}: Accelerate's own accumulation would swallow its steps. Leave "

@@ -34,6 +34,8 @@ def quick_norm(grads: Sequence[Tensor]) -> Tensor:
 
 
 def suits_quick_norm(parameters: Sequence[Tensor]) -> bool:
+    if any(map(torch.nn.parameter.is_lazy, parameters)):
+        return False
     kinds = {(type(each.data), each.dtype, each.device) for each in parameters}
     return len(kinds) == 1 and kinds.pop()[0] is Tensor and sum(each.numel() for each in parameters) <= _FEW_ELEMENTS
 
