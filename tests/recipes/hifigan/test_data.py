@@ -26,7 +26,6 @@ def split(folder, listed=None):
         ("a.aiff", 16_000, "PCM_32", 1),
         ("a.ogg", 44_100, "VORBIS", 1),
         ("a.ogg", 48_000, "OPUS", 1),
-        ("a.mp3", 44_100, "MPEG_LAYER_III", 1),
     ],
 )
 def test_any_rate_width_and_channels_give_the_same_sound(tmp_path, name, rate, subtype, channels):

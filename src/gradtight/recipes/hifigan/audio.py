@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from gradtight.recipes.files import BrokenFileError
 
-SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff")
+SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".aif", ".aiff")  # not MP3, in which seeking is inexact
 _FILTER_MARGIN_S = 0.05  # more than the resampler's filter reaches
 
 
