@@ -1,5 +1,8 @@
 """`pytest --gradtight`. Every pytest run loads this module, so it imports the rest only when the flag is given."""
 
+# So that a pytest too old to have these types still starts.
+from __future__ import annotations
+
 import pytest
 
 

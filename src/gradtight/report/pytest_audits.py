@@ -24,7 +24,7 @@ class Audits:
             self._silencing = Silencing.find(root)
         except GradtightError as error:
             raise pytest.UsageError(f"gradtight: {error}") from error
-        self._audited = self._stepped = 0
+        self._steps: dict[str, int] = {}
         self._remarks: dict[str, None] = {}
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -67,16 +67,15 @@ class Audits:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if hasattr(report, "gradtight"):
-            steps, remarks = report.gradtight
-            self._audited += 1
-            self._stepped += steps > 0
+            self._steps[report.nodeid], remarks = report.gradtight
             self._remarks |= dict.fromkeys(f"{report.nodeid}: {remark}" for remark in remarks if report.passed)
 
     def pytest_terminal_summary(self, terminalreporter: "pytest.TerminalReporter") -> None:
         terminalreporter.section("gradtight")
         for remark in self._remarks:
             terminalreporter.line(plain(remark))
-        terminalreporter.line(f"audited {count(self._audited, 'test')}; {self._stepped} took optimizer steps")
+        stepped = sum(steps > 0 for steps in self._steps.values())
+        terminalreporter.line(f"audited {count(len(self._steps), 'test')}; {stepped} took optimizer steps")
 
 
 def _rules(marker: pytest.Mark) -> tuple[str, ...]:

@@ -91,7 +91,7 @@ def test_a_value_that_is_not_finite_breaks_the_line():
 
 
 def test_each_gap_has_the_shade_that_the_legend_gives_it():
-    grid = [[0.0, None], [0.0, 1e-9], [0.02, 2.0]]
+    grid = [[0.0, None], [None, 1e-9], [0.02, 2.0]]
     found = gaps.lay_out(GapTable([0, 4, 8], ["a", "b"], grid, grid), grid, first_step=7)
     assert {gaps.LEGEND[shade]: runs for shade, runs in found.cells.items()} == {
         "equal": [(0, 0, 2)],

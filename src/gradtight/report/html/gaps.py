@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from gradtight.diff.comparison import GapTable
 from gradtight.diff.growth import LARGEST_GAP
@@ -27,6 +27,7 @@ class GapMap:
 
 def lay_out(table: GapTable, gaps: list[list[float | None]], first_step: int | None) -> GapMap | None:
     """`gaps` is one of the table's two grids. None if nothing in it was compared."""
+    gaps = list(accumulate(gaps, _latest))
     compared = [(step, [gap for gap in row if gap is not None]) for step, row in zip(table.steps, gaps, strict=True)]
     largest = [(step, max(row)) for step, row in compared if row]
     if not largest:
@@ -46,3 +47,8 @@ def lay_out(table: GapTable, gaps: list[list[float | None]], first_step: int | N
         None if first_step is None else max(bisect_right(table.steps, first_step) - 1, 0),
         chart.lay_out(largest),
     )
+
+
+def _latest(old: list[float | None], new: list[float | None]) -> list[float | None]:
+    """Optimizers take turns, so a layer keeps its gap until its own next step."""
+    return [before if now is None else now for before, now in zip(old, new, strict=True)]

@@ -1,5 +1,6 @@
 """An audit or a diff as HTML: a whole page, or a fragment for a notebook. Neither has a script or a link."""
 
+import re
 from functools import cache
 from importlib.metadata import version
 from typing import Any
@@ -65,7 +66,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
         finalize=_printable,
     )
-    environment.filters |= {"fit": _fit, "count": wording.count, "listed": listed, "path": diff_text.short_path}
+    environment.filters |= {"fit": _fit, "count": wording.count, "listed": listed, "path": _path}
     environment.filters |= {"covering": routes.covering, "gravest": routes.gravest, "tone": routes.tone_of}
     return environment
 
@@ -75,6 +76,11 @@ def _printable(value: object) -> object:
     if isinstance(value, float):
         return f"{round(value, 1):g}"
     return plain(value) if type(value) is str else value
+
+
+def _path(file: str) -> str:
+    """A notebook's kernel gives each cell the name of a temporary file, which means nothing to its author."""
+    return "cell" if re.search(r"ipykernel_\d+.\d+\.py$", file) else diff_text.short_path(file)
 
 
 def _fit(text: str, columns: int) -> str:
