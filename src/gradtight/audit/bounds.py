@@ -43,7 +43,7 @@ class Bounds:
         history.courses.pop(opt, None)
         dropped = [loss for loss in history.losses.values() if opt in loss.writes]
         for loss in dropped:
-            del history.losses[loss.site, loss.writes]
+            del history.losses[loss.site, loss.writes, loss.turn]
             history.orphans.pop(loss, None)
             for course in history.courses.values():
                 del course.waiting[loss], course.follows[loss], course.preceded[loss]

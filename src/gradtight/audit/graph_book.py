@@ -11,6 +11,8 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     loss.reached |= owned
     loss.unblocked |= owned.difference(*graph.flat.values())
     loss.order |= graph.order
+    loss.meetings |= graph.meetings
+    loss.shares |= graph.shares
     loss.on_data |= graph.on_data
     loss.tapped |= graph.tapped
     loss.made = graph.made or loss.made
@@ -28,7 +30,8 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     }
     for key, term in terms.items():
         if key in loss.terms or len(loss.terms) < _MOST_KEPT:
-            loss.terms.setdefault(key, Repeat(term, loss.traced)).count += 1
+            loss.terms.setdefault(key, Repeat(term, loss.sums[term.site])).count += 1
+    loss.sums.update(graph.sums | {term.site for term in graph.terms})
     if graph.scaled_penalty:
         loss.scaled_penalty = loss.scaled_penalty or Repeat(graph.scaled_penalty, loss.traced)
         loss.scaled_penalty.count += 1

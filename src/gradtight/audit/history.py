@@ -28,6 +28,8 @@ class Loss:
     site: Site
     name: str | None
     writes: Opts
+    turn: Opts = frozenset()
+    """Where one line in a loop serves several optimizers by turns: whose turn has just ended."""
     count: int = 0
     used: Counter[Opt] = field(default_factory=Counter)
     used_at_once: Counter[Opt] = field(default_factory=Counter)
@@ -42,6 +44,9 @@ class Loss:
     traced: int = 0
     made: Site | None = None
     order: set[tuple[Opt, Opt]] = field(default_factory=set)
+    meetings: set[Opts] = field(default_factory=set)
+    shares: set[Site] = field(default_factory=set)
+    sums: Counter[Site] = field(default_factory=Counter)
     on_data: bool = False
     tapped: bool = False
     reached: set[Param] = field(default_factory=set)
@@ -76,7 +81,7 @@ T = TypeVar("T")
 
 @dataclass
 class Repeat(Generic[T]):
-    """Something seen in close looks. `since` is how many of those its loss had had before."""
+    """Something seen in close looks. `since` is how many chances there had been before."""
 
     example: T
     since: int
@@ -221,7 +226,7 @@ class History:
     steps: int = 0
     complete: bool = False
     """The program ran to its own end."""
-    losses: dict[tuple[Site, Opts], Loss] = field(default_factory=dict)
+    losses: dict[tuple[Site, Opts, Opts], Loss] = field(default_factory=dict)
     courses: dict[Opt, Course] = field(default_factory=dict)
     mixes: dict[tuple[Opt, Site, frozenset[Part]], Mix] = field(default_factory=dict)
     clippings: dict[object, Clipping] = field(default_factory=dict)

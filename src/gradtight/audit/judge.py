@@ -25,6 +25,8 @@ def _explains(cause: Fault, effect: Fault) -> bool:
     match cause.rule, effect.rule:
         case "stale-grad", "leak":
             return same_opt and set(effect.params) <= set(cause.params)
+        case "leak", "leak":
+            return same_opt and effect.severity == "note"
         case "leak", "lost-grad":
             return same_opt and same_loss
         case "unreached", "dead-term":

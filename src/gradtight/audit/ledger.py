@@ -62,9 +62,10 @@ class Ledger:
     def _backward(self, event: e.Backward) -> None:
         groups = by_owners(event.written)
         writes = frozenset().union(*groups)
-        loss = self.history.losses.get((event.site, writes))
+        key = event.site, writes, self._steps.turn(event.site, writes)
+        loss = self.history.losses.get(key)
         if loss is None:
-            loss = self.history.losses[event.site, writes] = Loss(event.site, event.name, writes)
+            loss = self.history.losses[key] = Loss(event.site, event.name, *key[1:])
         loss.count += 1
         loss.failed |= event.failed
         if event.graph:

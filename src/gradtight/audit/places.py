@@ -4,14 +4,22 @@ import linecache
 from pathlib import Path
 
 from gradtight.audit.faults import Spot
-from gradtight.audit.record import Location
+from gradtight.audit.record import Location, Report
 from gradtight.probe.sites import Line, Site
 
 _MOST_LOCATIONS = 6
 _LONGEST_SOURCE = 400
 _ACTIONS = ("backward", "step", "clear", "clip")
-# The program may change its directory, even to one that it then deletes.
-_START = Path.cwd()
+
+
+def shorten(report: Report, folder: Path) -> None:
+    """Name files from the folder that the audit was started in, whatever the program has changed to since."""
+    places = [place for finding in report.findings for place in finding.locations]
+    places += [seen.location for seen in report.losses]
+    places += [seen.location for seen in report.iteration if seen.location]
+    for place in places:
+        if (path := Path(place.file)).is_relative_to(folder):
+            place.file = str(path.relative_to(folder))
 
 
 def locate(site: Site, role: str, note: str = "") -> Location:
@@ -54,6 +62,6 @@ def _shared(first: tuple[Line, ...], second: tuple[Line, ...]) -> int:
 
 
 def _location(line: Line, role: str, note: str) -> Location:
-    path = Path(line.file)
-    file = str(path.relative_to(_START)) if path.is_relative_to(_START) else line.file
-    return Location(file, line.number, role, note, linecache.getline(line.file, line.number).strip()[:_LONGEST_SOURCE])
+    return Location(
+        line.file, line.number, role, note, linecache.getline(line.file, line.number).strip()[:_LONGEST_SOURCE]
+    )

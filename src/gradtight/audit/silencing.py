@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from gradtight.audit.places import shorten
 from gradtight.audit.record import Finding, Report
 from gradtight.audit.rules import NAMES
 from gradtight.errors import GradtightError
@@ -16,6 +17,7 @@ _COMMENT = re.compile(r"#\s*gradtight:\s*ignore(?:\[([^\]]*)\]|(?![\w\[-]))")
 
 @dataclass(frozen=True)
 class Silencing:
+    folder: Path
     root: Path = Path()
     ignore: frozenset[str] = frozenset()
     per_file: dict[str, frozenset[str]] = field(default_factory=dict)
@@ -25,7 +27,7 @@ class Silencing:
         """From the nearest pyproject.toml in or above `folder`."""
         path = next((p for f in (folder, *folder.parents) if (p := f / "pyproject.toml").is_file()), None)
         if path is None:
-            return cls()
+            return cls(folder)
         try:
             settings = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("gradtight", {})
         except (OSError, ValueError) as error:
@@ -37,9 +39,11 @@ class Silencing:
                 "and `per-file-ignores`, a table of such lists"
             )
         patterns = {pattern: _rules(rules, path) for pattern, rules in per_file.items()}
-        return cls(path.parent, _rules(settings.get("ignore", []), path), patterns)
+        return cls(folder, path.parent, _rules(settings.get("ignore", []), path), patterns)
 
     def apply(self, report: Report) -> None:
+        """Drop what is silenced, and name files from the folder that the audit was started in."""
+        shorten(report, self.folder)
         kept = [finding for finding in report.findings if not self._silences(finding)]
         report.silenced += len(report.findings) - len(kept)
         report.findings = kept
@@ -49,7 +53,7 @@ class Silencing:
             comment = _COMMENT.search(location.source)
             if comment and (comment[1] is None or finding.rule in re.split(r"[\s,]+", comment[1])):
                 return True
-            path = Path(location.file).absolute()
+            path = self.folder / location.file
             name = (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
             if any(finding.rule in rules and fnmatch(name, glob) for glob, rules in self.per_file.items()):
                 return True

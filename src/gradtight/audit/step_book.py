@@ -5,8 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from gradtight.audit.deposits import Deposit, added, dot
-from gradtight.audit.history import Course, History, Idle, Loss, Mix, NonFinite, Part
+from gradtight.audit.history import Course, History, Idle, Loss, Mix, NonFinite, Opts, Part
 from gradtight.probe.events import Opt, Param, Params, Sketch, Step
+from gradtight.probe.sites import Site
 
 _MEASURES_KEPT = 64
 _NORMS_KEPT = 256
@@ -16,6 +17,8 @@ class StepBook:
     def __init__(self, history: History) -> None:
         self.last_loss: Loss | None = None
         self._history = history
+        self._stepped: set[Opt] = set()
+        """Since the last backward."""
         self._recent: set[Loss] = set()
         self._params: dict[Opt, tuple[list[Param], Params]] = {}
         self._supplied: dict[Opt, set[Param]] = defaultdict(set)
@@ -27,10 +30,15 @@ class StepBook:
             known = self._params[opt] = opt.params, frozenset(opt.params)
         return known[1]
 
+    def turn(self, site: Site, writes: Opts) -> Opts:
+        same_line = self.last_loss is not None and self.last_loss.site is site and self.last_loss.writes == writes
+        return frozenset(self._stepped) if same_line and self._stepped < writes else frozenset()
+
     def wrote(self, loss: Loss | None, params: Params) -> None:
         if loss:
             self.last_loss = loss
             self._recent.add(loss)
+            self._stepped.clear()
         for opt in loss.writes if loss else frozenset().union(*{param.owners for param in params}):
             self._supplied[opt] |= self.params_of(opt) & params
             if loss:
@@ -43,6 +51,7 @@ class StepBook:
 
     def stepped(self, step: Step, deposits: list[Deposit]) -> None:
         course = self._history.course(step.opt)
+        self._stepped.add(step.opt)
         self._mix(step, deposits)
         for deposit in deposits:
             if step.opt not in deposit.used_by:

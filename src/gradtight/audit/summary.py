@@ -32,7 +32,7 @@ def summarise(ledger: Ledger) -> Report:
         optimizers=[_optimizer(opt, course) for opt, course in active[:_MOST_SHOWN]],
         losses=[_loss(loss, ids[loss]) for loss in shown],
         iteration=[
-            EventSeen(kind, site and locate(site, kind), _names(opts), ids.get(loss) if loss else None)
+            EventSeen(kind, locate(site, kind) if site else None, _names(opts), ids.get(loss) if loss else None)
             for kind, site, opts, loss in ledger.timeline.iteration()[:_LONGEST_ITERATION]
         ],
     )

@@ -54,7 +54,7 @@ class _Watcher:
                     [param.name for param in opt.params],
                     locate(samples.site, "step", "moves them apart"),
                     locate(losses[-1].site, "backward") if losses else None,
-                    [param.made and locate(param.made, "definition", "makes them") for param in opt.params],
+                    [locate(param.made, "definition", "makes them") if param.made else None for param in opt.params],
                     samples.groups,
                     samples.constant,
                     {str(step): values for step, values in samples.gradients.items()},

@@ -11,7 +11,7 @@ FIRST = 32
 AFTER_NEWS = 16
 ROUTINE = 8
 ROUTINE_EVERY = 500
-AWAKE_AFTER_NEWS = 200
+AWAKE_AFTER_NEWS = 128
 # A pair of calls is followed this often before it can be dozed through, however rarely it comes.
 _FAMILIAR = 8
 _MOST_PAIRS = 10_000
@@ -49,13 +49,13 @@ class Attention:
         """A backward has ended."""
         self.close_passes += self.close
         self.passes += 1
-        if self.passes >= self._close_until + ROUTINE_EVERY:
-            self._close_until = self.passes + ROUTINE
-            self.wake()
         self.close = self.passes < self._close_until
 
     def rest(self) -> None:
-        """A step has ended, which is where dozing may begin."""
+        """A step has ended, which is where dozing may begin or end."""
+        if self.passes >= self._close_until + ROUTINE_EVERY:
+            self._close_until, self.close = self.passes + ROUTINE, True
+            self.wake()
         self.dozing = self.passes >= self._awake_until and not (self.close or self.restless)
 
     def news(self) -> None:

@@ -1,6 +1,6 @@
 """Backward passes, and the AMP scale that their losses carry."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -11,6 +11,8 @@ from torch.amp import GradScaler
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.nodes import Node, edges, is_linear
 from gradtight.probe.sites import Site, call_site
+
+Derivative = Callable[[Sequence[Any], Any], object]
 
 _SCALE = "gradtight.scale"
 _UNSCALED = frozenset({1.0})
@@ -40,32 +42,41 @@ class BackwardListener(Protocol):
     def backward_end(self, call: BackwardCall, error: BaseException | None) -> None: ...
 
 
-def watch_backwards(hooks: Hooks, listener: BackwardListener) -> None:
-    """`autograd.grad` is left out, and so is a backward inside another, as reentrant checkpoints make."""
-    backwards = _Backwards(listener)
+def watch_backwards(hooks: Hooks, listener: BackwardListener, constant: Derivative | None = None) -> None:
+    """A backward inside another, as reentrant checkpoints make, is left out.
+
+    So is `autograd.grad`; but `constant(outputs, result)` is told of each one without `create_graph`.
+    """
+    backwards = _Backwards(listener, constant)
     # Private: every alias of `backward`, however early it was imported, ends in this function.
     hooks.around(torch.autograd, "_engine_run_backward", backwards.begin, backwards.end)
     hooks.around(GradScaler, "scale", backwards.scale_begin, backwards.scale_end)
 
 
 class _Backwards:
-    def __init__(self, listener: BackwardListener) -> None:
+    def __init__(self, listener: BackwardListener, constant: Derivative | None) -> None:
+        self.constant = constant
         self.listener = listener
         self.scaling = False
 
-    def begin(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> BackwardCall | None:
+    def begin(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> BackwardCall | Sequence[Any] | None:
         # Private: the task's id is the one sign of a running backward that holds on autograd's threads too.
-        if not kwargs.get("accumulate_grad") or torch._C._current_graph_task_id() != -1:
+        if torch._C._current_graph_task_id() != -1:
             return None
-        seeds, _, _, inputs = args
+        seeds, _, create_graph, inputs = args[:4]
+        if not kwargs.get("accumulate_grad"):
+            return None if create_graph else roots
         pairs = [(root, seed) for root, seed in zip(roots, seeds, strict=True) if isinstance(root, Tensor)]
         scales = frozenset().union(*(_scales(*pair) for pair in pairs)) if self.scaling else _UNSCALED
         call = BackwardCall([p[0] for p in pairs], [p[1] for p in pairs], inputs, call_site(), scales)
         self.listener.backward_begin(call)
         return call
 
-    def end(self, call: BackwardCall, _: object, error: BaseException | None) -> None:
-        self.listener.backward_end(call, error)
+    def end(self, call: BackwardCall | Sequence[Any], result: object, error: BaseException | None) -> None:
+        if isinstance(call, BackwardCall):
+            self.listener.backward_end(call, error)
+        elif self.constant and error is None:
+            self.constant(call, result)
 
     def scale_begin(self, scaler: GradScaler, *_: Any, **__: Any) -> GradScaler | None:
         return scaler if scaler.is_enabled() else None

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight.probe.hooks import Hooks, Patch, uncompiled
 
 Called = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], object]
 
@@ -16,11 +16,9 @@ Called = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], object]
 class Depth(threading.local):
     inside = False
     """A module is running on this thread."""
-    heeded = True
-    """The listener may turn this off while it has no use for calls."""
 
 
-def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] | None = None) -> Depth:
+def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] | None = None) -> tuple[Depth, Patch]:
     """Tell `called(module, args, kwargs)` of each call that no module made, and `returned` of its output."""
     # Private: a global forward hook would split compiled graphs, and slow every module down.
     original = nn.Module._call_impl
@@ -28,7 +26,7 @@ def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] 
 
     @uncompiled
     def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or depth.inside or not depth.heeded:
+        if is_dynamo_compiling() or depth.inside:
             return original(module, *args, **kwargs)
         hooks.run(called, module, args, kwargs)
         depth.inside = True
@@ -40,8 +38,7 @@ def watch_calls(hooks: Hooks, called: Called, returned: Callable[[Any], object] 
             hooks.run(returned, output)
         return output
 
-    hooks.replace(nn.Module, "_call_impl", _call_impl)
-    return depth
+    return depth, hooks.replace(nn.Module, "_call_impl", _call_impl)
 
 
 def is_recomputed() -> bool:

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,16 +21,17 @@ from gradtight.probe.reach import reach
 from gradtight.probe.registry import Owner, Registry, Slot
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.stale import Change, find_stale, now
-from gradtight.probe.terms import behind, find_terms
+from gradtight.probe.terms import behind, find_sums, find_terms
 from gradtight.probe.tracer import Tracer
 from gradtight.probe.values import address, fingerprint
 
 _MOST_CHANGES = 256
+_DERIVATIVES_TRACED = 4
 
 
 class CloseUp:
     def __init__(self, hooks: Hooks, registry: Registry, attention: Attention, emit: Callable[[Event], object]) -> None:
-        self.depth = watch_calls(hooks, self._called, self._returned)
+        self.depth, self._calls = watch_calls(hooks, self._called, self._returned)
         self.operations = Operations(registry, lambda: self.depth.inside)
         self.tracer = Tracer(hooks, self._saw, self._editing)
         self._networks: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
@@ -38,6 +40,7 @@ class CloseUp:
         self._emit = emit
         self._since = 0
         self._tapped = False
+        self._derivatives: Counter[Site] = Counter()
         self._changes: dict[Opt | Site, Change] = {}
         self._trained: dict[int, Slot] = {}
 
@@ -53,8 +56,9 @@ class CloseUp:
     def before_step(self) -> None:
         if self._registry.has_unnamed:
             self.name()
-        self.flush()
-        self.tracer.suspend()
+        if self.tracer.wanted:
+            self.flush()
+            self.tracer.suspend()
 
     def resume(self) -> None:
         """Start or stop tracing. Call it only between torch's operations."""
@@ -65,12 +69,13 @@ class CloseUp:
             self.operations.flows.clear()
             self._trained.clear()
         self.tracer.wanted = wanted
-        self.depth.heeded = self._attention.close
+        # A compiled function would be compiled again if modules were called in another way.
+        self._calls.switch(on=self._attention.close or bool(self.tracer.compiled))
         self.tracer.resume()
 
     def stepped(self, owner: Owner, slots: list[Slot], site: Site) -> None:
         self._changed(owner.opt, slots, site)
-        for slot in slots:
+        for slot in () if self._attention.dozing else slots:
             slot.stepped = True
         if self.tracer.wanted:
             self.operations.flows.expire(owner.mask)
@@ -78,21 +83,32 @@ class CloseUp:
 
     def describe(self, walk: Walk, call: BackwardCall) -> Graph:
         self.flush()
-        self.depth.heeded = True
+        self._calls.switch(on=True)
         graph = walk.describe(call.site)
         graph.stale = find_stale(walk, list(self._changes.values()))
         graph.tapped |= self._tapped
         whole = all(age >= self._since for age in walk.age.values() if age >= 0)
         graph.traced = whole and self.tracing
-        if graph.traced:
+        if self.tracing:
             flow = merged(map(self.operations.flows.of, call.losses))
             graph.cuts = behind(flow, self._registry)
             graph.terms = find_terms(walk)
+            graph.sums = find_sums(walk) if whole else frozenset()
             graph.scaled_penalty = next(((c.site, self.operations.scale) for c in flow if c.how == SCALED), None)
         self.operations.flows.forget_numbers()
         self._tapped = False
         self.tracer.renew()
         return graph
+
+    def differentiated(self, outputs: Sequence[Any], result: Any) -> None:
+        """A penalty that comes every so many steps can change nothing in the graph, so its first few are traced."""
+        site = call_site()
+        if self._derivatives[site] < _DERIVATIVES_TRACED and len(self._derivatives) < _MOST_CHANGES:
+            self._derivatives[site] += 1
+            self._attention.news()
+            if not self.tracer.wanted:
+                self.resume()
+                self.operations.saw("autograd.grad", [outputs], {}, result)
 
     def flush(self, returned: int = 0, site: Site | None = None) -> None:
         if used := self.operations.used:

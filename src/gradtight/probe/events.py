@@ -79,6 +79,10 @@ class Graph:
     reached: Params = frozenset()
     order: frozenset[tuple[Opt, Opt]] = frozenset()
     """Pairs where the second's weights are applied to what the first's have computed."""
+    meetings: frozenset[frozenset[Opt]] = frozenset()
+    """Pairs whose networks run side by side, and whose outputs meet inside one term."""
+    shares: frozenset[Site] = frozenset()
+    """Earlier backward passes through the same forward."""
     on_data: bool = True
     """False for a function of the weights alone, such as weight decay."""
     tapped: bool = False
@@ -88,6 +92,8 @@ class Graph:
     made: Site | None = None
     cuts: dict[Cut, Params] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
+    sums: frozenset[Site] = frozenset()
+    """Where terms were added up, dead or not."""
     flat: dict[Cut, Params] = field(default_factory=dict)
     """Parameters reached only through an operation whose derivative is zero everywhere."""
     scaled_penalty: tuple[Site, float] | None = None

@@ -9,7 +9,6 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gradtight.probe.attention import Attention
 from gradtight.probe.events import Assign, Clear, Event, Param, Params, Read, Rescale
 from gradtight.probe.hooks import Hooks, uncompiled
 from gradtight.probe.peeks import Peek, peek
@@ -40,17 +39,16 @@ def _states(slots: list[Slot]) -> list[tuple[int, int] | None]:
 class Gradients:
     """Values are looked at only where the program's own code has fetched a `.grad`, or in a close look."""
 
-    def __init__(self, hooks: Hooks, registry: Registry, attention: Attention, emit: Callable[[Event], object]) -> None:
+    def __init__(self, hooks: Hooks, registry: Registry, emit: Callable[[Event], object]) -> None:
         self.busy = False
         """Set while torch itself steps, clears, clips or unscales: its accesses are not the program's."""
         self.close = False
         self._registry = registry
-        self._attention = attention
         self._emit = emit
         self._touched: dict[Slot, None] = {}
         self._site: Site | None = None
         registry.on_new = self._adopt
-        hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
+        self._patch = hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
 
     def settle(self, slots: list[Slot], thorough: bool) -> None:
         """Report what the program has done to these gradients, and to any that it has fetched."""
@@ -79,9 +77,13 @@ class Gradients:
             slot.state = state
         self._mark(slots)
 
+    def pause(self) -> None:
+        self._patch.switch(on=False)
+
     def restart(self) -> None:
         """After a doze, whatever is in `.grad` counts as put there by hand, which no rule judges."""
         slots = list(self._registry.slots.values())
+        self._patch.switch(on=True)
         self._touched.clear()
         self.accept(slots)
         if held := [slot for slot in slots if slot.state]:
@@ -111,17 +113,20 @@ class Gradients:
         self.accept([slot])
 
     def _attribute(self, hooks: Hooks) -> property:
+        inner: Any = nn.Parameter.grad  # another audit's, where one runs inside the other
+        fetch, store = inner.__get__, inner.__set__
+
         @uncompiled
         def get(parameter: nn.Parameter) -> Any:
-            gradient = gradient_of(parameter)
-            if not (gradient is None or self.busy or self._attention.dozing or is_dynamo_compiling()):
+            gradient = fetch(parameter)
+            if not (gradient is None or self.busy or is_dynamo_compiling()):
                 hooks.run(self._fetched, parameter, gradient, sys._getframe(1))
             return gradient
 
         @uncompiled
         def put(parameter: nn.Parameter, gradient: Tensor | None) -> None:
-            _GRAD.__set__(parameter, gradient)
-            if not (self.busy or self._attention.dozing or is_dynamo_compiling()):
+            store(parameter, gradient)
+            if not (self.busy or is_dynamo_compiling()):
                 hooks.run(self._assigned, parameter)
 
         return property(get, put, lambda parameter: put(parameter, None))

@@ -7,11 +7,12 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from gradtight.probe.events import Cut, Graph, Opt
-from gradtight.probe.nodes import SITE, SUMS, TAPPED, Node, is_layer, is_leaf, operation, saved
+from gradtight.probe.nodes import SITE, SUMS, TAPPED, Node, is_layer, is_leaf, is_linear, operation, saved
 from gradtight.probe.reach import inputs_first, own_bits
 from gradtight.probe.registry import INPUT, Registry
 from gradtight.probe.sites import Site
 
+_WALKED = "gradtight.walked"
 _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign"})
 # With an optimizer for each tensor, their order says nothing and costs much.
 _MOST_OPTIMIZERS = 32
@@ -42,6 +43,8 @@ class Walk:
         self.mask = 0
         for root in self.roots:
             self.mask |= self.reach[root]
+        self.spine = self._spine()
+        """The nodes that the loss is a weighted sum of."""
 
     def describe(self, site: Site) -> Graph:
         owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
@@ -49,6 +52,8 @@ class Walk:
         return Graph(
             reached=self.registry.params(self.mask),
             order=frozenset(self._order(owners)) if few and len(owners) > 1 else frozenset(),
+            meetings=frozenset(self._meetings(owners)) if few and len(owners) > 1 else frozenset(),
+            shares=self._shares(site),
             on_data=not self.weights.issuperset(self.roots),
             tapped=bool(self.mask & INPUT) or any(map(_is_tapped, self.edges)),
             made=next((self.site_of(root) for root in self.roots), None),
@@ -63,6 +68,29 @@ class Walk:
             return found
         later = [n for n in self.edges if self.age[n] > self.age[node] and SITE in n.metadata]
         return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
+
+    def _spine(self) -> set[Node]:
+        spine = set(self.roots)
+        pending = list(spine)
+        while pending:
+            node = pending.pop()
+            if is_linear(node) and not _weighs_elements(node):
+                pending += [child for child in self.edges[node] if child not in spine]
+                spine.update(self.edges[node])
+        return spine
+
+    def _shares(self, site: Site) -> frozenset[Site]:
+        layers = [node for node in self.edges if is_layer(node)]
+        return frozenset(node.metadata.setdefault(_WALKED, site) for node in layers) - {site}
+
+    def _meetings(self, owners: dict[Opt, int]) -> set[frozenset[Opt]]:
+        found = set()
+        for node, children in self.edges.items():
+            outputs = [self.reach[child] for child in children if child not in self.weights]
+            if len(outputs) == 2 and not (node in self.spine and is_linear(node)):
+                sides = [{opt for opt, mask in owners.items() if mask & output} for output in outputs]
+                found |= {frozenset({a, b}) for a in sides[0] - sides[1] for b in sides[1] - sides[0]}
+        return found
 
     def _order(self, owners: dict[Opt, int]) -> set[tuple[Opt, Opt]]:
         pairs = set()
@@ -98,6 +126,13 @@ class Walk:
                     if child is not None:
                         work[frozenset(o for o, mask in owners.items() if mask & self.reach[child])] += count
         return dict(work)
+
+
+def _weighs_elements(node: Node) -> bool:
+    """As in p * (log p - log q), or by a weight of 0: what is inside is no longer a term of its own."""
+    if operation(node) not in ("Mul", "Div"):
+        return False
+    return any(factor.numel() != 1 or not factor.any() for factor in saved(node).values())
 
 
 def _is_tapped(node: Node) -> bool:

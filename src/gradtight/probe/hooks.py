@@ -25,6 +25,25 @@ def uncompiled(function: Callable[..., T]) -> Callable[..., T]:
     return function
 
 
+class Patch:
+    """Where another library has wrapped it since, it stays, and does nothing once its hooks are closed."""
+
+    def __init__(self, owner: object, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+        self._original = getattr(owner, name)
+        self._inherited = isinstance(owner, type) and name not in vars(owner)
+
+    def switch(self, on: bool) -> None:
+        current = getattr(self._owner, self._name)
+        if on and current is self._original:
+            setattr(self._owner, self._name, self._value)
+        elif not on and current is self._value:
+            if self._inherited:
+                delattr(self._owner, self._name)
+            else:
+                setattr(self._owner, self._name, self._original)
+
+
 class Hooks(ExitStack):
     """A set of patches that `close` undoes. An error in their code goes to `failed`, never to the program."""
 
@@ -48,21 +67,11 @@ class Hooks(ExitStack):
             _set_compiler(compiler)
         return None
 
-    def replace(self, owner: object, name: str, value: object) -> None:
-        inherited = isinstance(owner, type) and name not in vars(owner)
-        original = getattr(owner, name)
-
-        def undo() -> None:
-            # Where another library has wrapped the patch since, it stays, and does nothing once closed.
-            if getattr(owner, name) is not value:
-                return
-            if inherited:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, original)
-
-        setattr(owner, name, value)
-        self.callback(undo)
+    def replace(self, owner: object, name: str, value: object) -> Patch:
+        patch = Patch(owner, name, value)
+        patch.switch(on=True)
+        self.callback(patch.switch, on=False)
+        return patch
 
     def around(self, owner: object, name: str, before: Callable[..., Any], after: After | None = None) -> None:
         """Call `before(*arguments)` ahead of `owner.name`, and `after(token, result, error)` behind it.

@@ -1,7 +1,6 @@
 """Watching a live program, and telling its training as a stream of events."""
 
 import gc
-import os
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -42,13 +41,13 @@ class Observer:
         registry = self._registry = Registry(Origins(hooks, lambda: self._closeup.depth.inside), emit)
         closeup = CloseUp(hooks, registry, self.attention, emit)
         self._closeup: CloseUp = closeup
-        gradients = self._gradients = Gradients(hooks, registry, self.attention, emit)
+        gradients = self._gradients = Gradients(hooks, registry, emit)
         passes = Passes(hooks, registry, gradients, closeup, self.attention, emit)
         self.replicas = Replicas(hooks)
         self._updates = Updates(registry, gradients, closeup, passes, self.replicas, self.attention, emit, self._count)
         self._schedulers = Schedulers(hooks, registry, emit, lambda: self.steps)
         Handling(hooks, registry, gradients, passes, self.attention, emit)
-        watch_backwards(hooks, passes)
+        watch_backwards(hooks, passes, closeup.differentiated)
         watch_steps(hooks, self._updates)
         hooks.around(Optimizer, "__init__", lambda optimizer, *_, **__: optimizer, self._optimizer_made)
 
@@ -62,7 +61,7 @@ class Observer:
         self._hooks.close()
 
     def unchecked(self) -> list[str]:
-        compiled = [f"{os.path.relpath(line.file)}:{line.number}" for line in self._closeup.tracer.compiled]
+        compiled = [f"{Path(line.file).name}:{line.number}" for line in self._closeup.tracer.compiled]
         return [
             *(f"the inside of the compiled call at {place}" for place in sorted(compiled)),
             *(f"a probe failed, so findings may be missing: {error}" for error in self._errors.values()),

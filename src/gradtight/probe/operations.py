@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from gradtight.probe.backwards import scales_of
 from gradtight.probe.events import Culprit, Cut, Param
 from gradtight.probe.flows import Behind, Flow, Flows, merged, sources_of
-from gradtight.probe.nodes import OPERANDS, SITE, TAPPED
+from gradtight.probe.nodes import OPERANDS, SITE, TAPPED, Node
 from gradtight.probe.reach import reach
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
 from gradtight.probe.sites import Site, call_site
@@ -73,7 +74,7 @@ class Operations:
             self._computed(name, args, inputs, outputs)
 
     def _computed(self, name: str, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
-        node = next((output.grad_fn for output in outputs if output.grad_fn), None)
+        node: Node = next((output.grad_fn for output in outputs if output.grad_fn), None)
         if node and SITE not in node.metadata:
             node.metadata[SITE] = call_site()
             if name in _ADDS or name in _SUBTRACTS:
@@ -121,8 +122,8 @@ class Operations:
         operands = []
         for side in sides:
             if not isinstance(side, Tensor):
-                if flow := self.flows.of_number(side):
-                    operands.append(Operand(None, flow, float(side), False))
+                if isinstance(side, Real):
+                    operands.append(Operand(None, self.flows.of_number(side), float(side), False))
                 continue
             node: Any = side.grad_fn
             value = float(side.detach().real) if side.numel() == 1 else None

@@ -3,8 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 
-from torch import Tensor
-
 from gradtight.probe.attention import Attention
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.closeup import CloseUp
@@ -42,10 +40,12 @@ class Passes:
         self._names: dict[Site, str | None] = {}
         self._singular: dict[Site, list[tuple[str, Site | None]]] = {}
         self.running: BackwardCall | None = None
+        self.last_risk = -1
+        """The last pass whose loss was not finite, or had an operation that can make a finite loss's gradient NaN."""
         self._graph: Graph | None = None
         self._before: Sketch = {}
         # What is needed to explain a non-finite gradient, for the last few passes.
-        self._evidence: deque[tuple[list[Tensor], Culprit | None, Tripwire | None]] = deque(maxlen=8)
+        self._evidence: deque[tuple[bool, Culprit | None, Tripwire | None]] = deque(maxlen=8)
 
     def backward_begin(self, call: BackwardCall) -> None:
         self._gradients.busy = False
@@ -55,8 +55,10 @@ class Passes:
         walk = None if self._attention.skips((call.site, sum(empty))) else self._examine(call)
         self.running = call
         forward, self._closeup.operations.culprit = self._closeup.operations.culprit, None
-        losses = [loss.detach() for loss in call.losses if loss.numel() == 1]
-        self._evidence.append((losses, forward, self._arm(call, walk)))
+        finite, tripwire = all(map(is_finite, call.losses)), self._arm(call, walk)
+        self._evidence.append((finite, forward, tripwire))
+        if tripwire or not finite:
+            self.last_risk = self._attention.passes
 
     def _examine(self, call: BackwardCall) -> Walk | None:
         registry = self._registry
@@ -109,8 +111,8 @@ class Passes:
             self._report(self.running, written, None, None, failed=False)
 
     def culprit(self) -> Culprit | None:
-        for losses, forward, tripwire in self._evidence:
-            if not all(map(is_finite, losses)):
+        for finite, forward, tripwire in self._evidence:
+            if not finite:
                 return forward or (tripwire and tripwire.culprit()) or Culprit(None, None, in_backward=False)
             if tripwire and (found := tripwire.culprit()):
                 return found

@@ -50,6 +50,8 @@ class Owner:
     ids: list[int] = field(default_factory=list)
     mask: int = 0
     steps: int = 0
+    last_pass: int = 0
+    """How many backward passes there had been at its last step."""
 
 
 def params_of(slots: Iterable[Slot]) -> Params:

@@ -91,7 +91,7 @@ class _Steps:
         if self.open and self.open[-1][1] is optimizer:
             self.open.append((None, optimizer, frame))
             return None
-        call = StepCall(optimizer, call_site(), next((c for c, _, _ in reversed(self.open) if c), None))
+        call = StepCall(optimizer, call_site(), self._outer() if self.open else None)
         if (found_inf := vars(optimizer).get("found_inf")) is not None:
             call.skipped = bool(found_inf)
         if (grad_scale := vars(optimizer).get("grad_scale")) is not None:
@@ -122,11 +122,13 @@ class _Steps:
     def scaler_end(self, token: tuple[Optimizer, int], _: object, error: BaseException | None) -> None:
         optimizer, begun = token
         if error is None and begun == self.begun:
-            outer = next((c for c, _, _ in reversed(self.open) if c), None)
-            call = StepCall(innermost(optimizer), call_site(), outer, skipped=True)
+            call = StepCall(innermost(optimizer), call_site(), self._outer(), skipped=True)
             self.listener.step_begin(call)
             self._ready(call)
             self.listener.step_end(call)
+
+    def _outer(self) -> StepCall | None:
+        return next((call for call, _, _ in reversed(self.open) if call), None)
 
     def _ready(self, call: StepCall) -> None:
         call.rounds += 1

@@ -5,9 +5,10 @@ from typing import NamedTuple
 from gradtight.probe.events import Cut, Params, Term
 from gradtight.probe.flows import Flow, is_scalar
 from gradtight.probe.graph import Walk
-from gradtight.probe.nodes import OPERANDS, SITE, Node, is_leaf, is_linear, operation, saved
+from gradtight.probe.nodes import OPERANDS, SITE, Node, is_leaf
 from gradtight.probe.reach import inputs_first
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
+from gradtight.probe.sites import Site
 from gradtight.probe.values import is_round
 
 # The same value by another route differs by rounding in 32 bits.
@@ -26,27 +27,32 @@ class Operand(NamedTuple):
     """Added as one number for each sample."""
 
 
+def find_sums(walk: Walk) -> frozenset[Site]:
+    """Where the loss's terms were added up, leaving out sums with a 0 that stands in for an absent term."""
+    sums = [(node.metadata[SITE], node.metadata[OPERANDS]) for node in walk.spine if _is_sum(node)]
+    absent = {site for site, sides in sums if any(side.age is None and side.value == 0 for side in sides[1:])}
+    return frozenset(site for site, _ in sums) - absent
+
+
 def find_terms(walk: Walk) -> list[Term]:
-    spine = _spine(walk)
-    by_age = {node._sequence_nr(): node for node in spine if not is_leaf(node)}
-    operands = [(n, o) for n in by_age.values() for o in n.metadata.get(OPERANDS, ())]
+    operands = [(n.metadata[SITE], side) for n in walk.spine if _is_sum(n) for side in n.metadata[OPERANDS]]
     if not any(operand.flow for _, operand in operands):
         return []
-    own = {*by_age, *(node._sequence_nr() for node in walk.edges if is_scalar(node))}
-    live_values = [o.value for _, o in operands if o.age is not None and o.value]
+    by_age = {node._sequence_nr(): node for node in walk.spine}
+    surrogates = _surrogates(walk, operands)
+    live_values = [operand.value for _, operand in operands if operand.age is not None and operand.value]
     terms = []
-    for node, operand in operands:
-        mask = walk.reach[by_age[operand.age]] if operand.age in by_age else 0
-        # An input that takes gradient may hand it on to the rest of a split backward.
-        if not operand.flow or operand.value == 0 or mask & HIDDEN or (mask & INPUT and mask != INPUT):
+    for site, operand in operands:
+        node = by_age.get(operand.age)
+        mask = walk.reach[node] if node else 0
+        if not operand.flow or operand.value == 0 or (node and _leads_further(node, mask)):
             continue
-        if mask == INPUT and not all(map(is_scalar, inputs_first([by_age[operand.age]]))):
-            continue
-        if not mask and _only_shifts(operand, own, live_values):
-            continue
-        dead = behind(operand.flow, walk.registry, trainable=True)
-        doubtful = operand.value is None and not operand.per_sample
-        terms.append(Term(node.metadata[SITE], walk.registry.params(mask), dead, doubtful))
+        # A constant with a live term's value is that term with its other side detached, as in VQ-VAE.
+        twin = operand.value and any(is_round(operand.value / value, _ROUNDING) for value in live_values)
+        if mask or not (twin or site in surrogates):
+            doubtful = operand.value is None and not operand.per_sample
+            dead = behind(operand.flow, walk.registry, trainable=True)
+            terms.append(Term(site, walk.registry.params(mask), dead, doubtful))
     return terms
 
 
@@ -59,28 +65,20 @@ def behind(flow: Flow, registry: Registry, trainable: bool = False) -> dict[Cut,
     return found
 
 
-def _only_shifts(operand: Operand, own: set[int], live_values: list[float]) -> bool:
-    """A straight-through correction, or a live term's twin with the other side detached (VQ-VAE)."""
-    if any(sources & own for _, sources in operand.flow.values()):
-        return True
-    return operand.value is not None and any(is_round(operand.value / v, _ROUNDING) for v in live_values)
+def _is_sum(node: Node) -> bool:
+    return not is_leaf(node) and OPERANDS in node.metadata
 
 
-def _spine(walk: Walk) -> set[Node]:
-    """The nodes that the loss is a weighted sum of."""
-    spine = set(walk.roots)
-    pending = list(spine)
-    while pending:
-        node = pending.pop()
-        if is_linear(node) and not _weighs_elements(node):
-            pending += [child for child in walk.edges[node] if child not in spine]
-            spine.update(walk.edges[node])
-    return spine
+def _leads_further(node: Node, mask: int) -> bool:
+    """Into a checkpoint, or to an input that may hand its gradient on to the rest of a split backward."""
+    return bool(mask & HIDDEN or (mask & INPUT and not all(map(is_scalar, inputs_first([node])))))
 
 
-def _weighs_elements(node: Node) -> bool:
-    """As in p * (log p - log q): what is inside is no longer a term of its own."""
-    if operation(node) not in ("Mul", "Div"):
-        return False
-    factors = saved(node).values()
-    return any(f.numel() > 1 or (f.numel() == 1 and not f.requires_grad and f.item() == 0) for f in factors)
+def _surrogates(walk: Walk, operands: list[tuple[Site, Operand]]) -> set[Site]:
+    """Sums that swap a live term's value for another and keep its gradient: `s - s.detach() + hard`."""
+    own = {node._sequence_nr() for node in walk.edges if node in walk.spine or is_scalar(node)}
+    return {
+        site
+        for site, operand in operands
+        if (operand.age is None or operand.value == 0) and any(sources & own for _, sources in operand.flow.values())
+    }

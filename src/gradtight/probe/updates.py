@@ -55,18 +55,21 @@ class Updates:
     def step_ready(self, call: StepCall) -> None:
         self.flush()
         self._registry.refresh()
-        owner = self._registry.owner(call.optimizer)
+        known = self._registry.owners.get(id(call.optimizer)) if self._attention.dozing else None
+        owner = known or self._registry.owner(call.optimizer)
         if owner is None:
             return
         self._closeup.before_step()
-        held = [(slot, gradient) for slot in owner.slots if (gradient := gradient_of(slot.tensor())) is not None]
+        held = [(s, g) for s in owner.slots if (t := s.tensor()) is not None and (g := gradient_of(t)) is not None]
         slots = [slot for slot, _ in held]
-        norm = None if call.skipped else math.hypot(*norms([gradient for _, gradient in held])) / call.grad_scale
-        if norm is None or not math.isfinite(norm):
-            self._attention.wake()
-        if self._attention.skips((call.site, owner.opt, len(slots))):
+        skips = self._attention.skips((call.site, owner.opt, len(slots)))
+        safe = skips and self._passes.last_risk < owner.last_pass
+        owner.last_pass = self._attention.passes
+        norm = None if safe or call.skipped else math.hypot(*norms([g for _, g in held])) / call.grad_scale
+        if safe or (skips and norm is not None and math.isfinite(norm)):
             self.dozed[owner.opt] += call.rounds == 1
         else:
+            self._attention.wake()
             self._passes.catch_up(owner.slots)
             standard = type(call.optimizer).__module__.startswith("torch.")
             weights = None if standard or call.skipped else _ends(slots)
@@ -84,9 +87,13 @@ class Updates:
             if pending := self.pending:
                 self.pending = None
                 self._conclude(pending)
-            self._closeup.resume()
+            was_dozing = self._attention.dozing
             if not self._passes.running:
                 self._attention.rest()
+            if not (was_dozing and self._attention.dozing):
+                self._closeup.resume()
+                if self._attention.dozing:
+                    self._gradients.pause()
         finally:
             if call.outer is None:
                 self._ended()

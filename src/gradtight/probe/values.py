@@ -40,6 +40,8 @@ def fingerprint(tensor: Tensor) -> float:
 
 
 def is_finite(tensor: Tensor) -> bool:
+    if type(tensor) is Tensor and tensor.ndim == 0 and tensor.is_floating_point() and not tensor.is_meta:
+        return math.isfinite(tensor.item())
     return all(map(math.isfinite, extremes(tensor)))
 
 

@@ -12,7 +12,7 @@ def check(history: History) -> Iterator[Fault]:
         served = frozenset(loss.used + loss.read)
         reported: set[Cut] = set()
         for repeat in loss.terms.values():
-            steady = repeat.count >= 2 and 5 * repeat.count >= 4 * (loss.traced - repeat.since)
+            steady = repeat.count >= 2 and 5 * repeat.count >= 4 * (loss.sums[repeat.example.site] - repeat.since)
             if steady and (dead := _dead(history, repeat.example, served)) and reported.isdisjoint(dead):
                 reported.update(dead)
                 yield _fault(history, loss, repeat.example, dead, repeat.count)
@@ -55,7 +55,7 @@ def _fault(history: History, loss: Loss, term: Term, dead: dict[Cut, Params], co
         "dead-term",
         "error",
         f"a term of {loss.label} is computed from {named(params)} but gives it no gradient "
-        + times(count, loss.traced, "traced passes"),
+        + times(count, loss.sums[term.site] or loss.traced, "traced passes"),
         remedy(cut),
         [
             Spot(cut.site, "cut", describe(cut)),

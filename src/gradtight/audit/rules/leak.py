@@ -30,7 +30,7 @@ def check(history: History) -> Iterator[Fault]:
         for part, own in permutations(mix.params, 2):
             if part in flagged or own.state != "fresh" or part.state == "stale":
                 continue
-            if part.loss and own.loss and part.loss is not own.loss and (leak := _leak(mix, part, own.loss)):
+            if part.loss and own.loss and part.loss is not own.loss and (leak := _leak(history, mix, part, own.loss)):
                 flagged.add(part)
                 found[leak].append((mix, part, own.loss))
     for leak, cases in found.items():
@@ -40,7 +40,7 @@ def check(history: History) -> Iterator[Fault]:
             yield _fault(history, leak, cases, shares)
 
 
-def _leak(mix: Mix, part: Part, own: Loss) -> _Leak | None:
+def _leak(history: History, mix: Mix, part: Part, own: Loss) -> _Leak | None:
     opt, foreign = mix.opt, part.loss
     assert foreign
     if part.state == "second-hand":
@@ -56,7 +56,18 @@ def _leak(mix: Mix, part: Part, own: Loss) -> _Leak | None:
                 return _Leak(opt, foreign, other, downstream=True)
             if own_feeds <= feeds and own.passes_through(other) and not _shares_parameters(opt, other):
                 return _Leak(opt, foreign, other, downstream=False)
-    return _opposed(mix, foreign, own)
+    return _alongside(history, opt, foreign, own) or _opposed(mix, foreign, own)
+
+
+def _alongside(history: History, opt: Opt, foreign: Loss, own: Loss) -> _Leak | None:
+    """The only loss of another network uses this one's output, which is there for a loss of its own: a baseline."""
+    if own.feeds != {opt} or not (own.site in foreign.shares or foreign.site in own.shares):
+        return None
+    for other in foreign.feeds - {opt}:
+        only = all(loss.site is foreign.site for loss in history.losses.values() if other in loss.feeds)
+        if only and {opt, other} in foreign.meetings and (opt, other) not in foreign.order:
+            return _Leak(opt, foreign, other, downstream=False)
+    return None
 
 
 def _at_once(loss: Loss) -> Opts:
@@ -127,6 +138,6 @@ def _fix(leak: _Leak, own: Loss, step: Site, first: bool) -> str:
         return f"call {opt.name}.zero_grad() before line {own.site.line.number}"
     if downstream:
         return f"freeze {named(opt.params)} with requires_grad_(False) while {foreign.label} is computed"
-    if (opt, other) in foreign.order:
+    if (opt, other) in foreign.order or {opt, other} in foreign.meetings:
         return f"detach the output of {named(opt.params)} where {foreign.label} is computed"
     return f"limit the backward at line {foreign.site.line.number} with inputs=, or clear {opt.name} after it"

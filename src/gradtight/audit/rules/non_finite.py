@@ -14,7 +14,7 @@ def check(history: History) -> Iterator[Fault]:
     cases = [(course.non_finite, opt) for opt, course in history.courses.items() if course.non_finite]
     if cases:  # once one network's weights are NaN, the others' follow
         case, opt = min(cases, key=lambda pair: pair[0].order)
-        backward = Spot(case.loss and case.loss.site, "backward", f"wrote it into {named(case.params)}")
+        backward = Spot(case.loss.site if case.loss else None, "backward", f"wrote it into {named(case.params)}")
         yield Fault(
             "non-finite",
             "error",
@@ -35,7 +35,11 @@ def check(history: History) -> Iterator[Fault]:
                 "warning",
                 f"the scaler has skipped the last {course.skipped_in_a_row} steps of {opt.name}",
                 _fix(course.culprit),
-                [_spot(course.culprit), Spot(loss and loss.site, "backward"), Spot(course.site, "step", "is skipped")],
+                [
+                    _spot(course.culprit),
+                    Spot(loss.site if loss else None, "backward"),
+                    Spot(course.site, "step", "is skipped"),
+                ],
                 course.skipped_in_a_row,
                 opt,
                 loss=loss,

@@ -92,7 +92,7 @@ def _fault(
 ) -> Fault:
     count = max(course.idle[param].steps for param in params)
     use = next((history.uses[p] for p in opt.params if p in params and p in history.uses), None)
-    forward = Spot(use and use.site, "forward", f"runs {named(params)}")
+    forward = Spot(use.site if use else None, "forward", f"runs {named(params)}")
     if cause.cut:
         first, fix = Spot(cause.cut.site, "cut", describe(cause.cut)), remedy(cause.cut)
     elif cause.kind == "dropped":
@@ -101,7 +101,7 @@ def _fault(
     else:
         first = Spot(opt.made, "definition", f"gave them to {opt.name}, but no forward was seen to use them")
         fix = f"check that {opt.name} has the parameters of the network that runs; freeze any that are spare"
-    spots = [first, Spot(loss and loss.site, "backward", "does not reach them"), Spot(course.site, "step")]
+    spots = [first, Spot(loss.site if loss else None, "backward", "does not reach them"), Spot(course.site, "step")]
     return Fault(
         "unreached",
         severity,
@@ -150,7 +150,7 @@ def _frozen(opt: Opt, course: Course, loss: Loss) -> Fault:
         [
             Spot(course.site, "step", "has nothing to step on"),
             Spot(loss.site, "backward", "serves no other optimizer either"),
-            Spot(cut and cut.site, "cut", describe(cut) if cut else ""),
+            Spot(cut.site if cut else None, "cut", describe(cut) if cut else ""),
         ],
         course.empty_in_a_row,
         opt,
