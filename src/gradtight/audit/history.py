@@ -38,6 +38,8 @@ class Loss:
     lost: dict[Opt, Losing] = field(default_factory=dict)
     nonzero: set[Opt] = field(default_factory=set)
     measured: bool = False
+    for_input: bool = False
+    """The program has taken an input's gradient after it."""
     failed: bool = False
     # The rest is known from close looks only.
     walked: int = 0

@@ -116,6 +116,8 @@ class Ledger:
         losing.last = step
 
     def _read(self, event: e.Read) -> None:
+        if event.of_input and (loss := self._steps.last_loss):
+            loss.for_input = loss.tapped = True
         self.history.read.update(event.params)
         for deposit in self._on(event.params):
             if deposit.loss and not (deposit.read or deposit.used_by):

@@ -37,12 +37,12 @@ class Timeline:
         self.open = len(self._moments) < _EVENTS_KEPT
 
     def iteration(self) -> list[Moment]:
-        """One period of the rarest step that repeats, begun where the program's first iteration began."""
+        """One period of the optimizer that steps least often, begun where the program's first iteration began."""
         moments = self._moments
-        places: dict[tuple[Site | None, Opts], list[int]] = {}
+        places: dict[Opts, list[int]] = {}
         for index, moment in enumerate(moments):
             if moment.kind.endswith("step"):
-                places.setdefault((moment.site, moment.opts), []).append(index)
+                places.setdefault(moment.opts, []).append(index)
         repeating = [found for found in places.values() if len(found) > 1]
         if not repeating:
             return moments

@@ -7,6 +7,7 @@ from gradtight.audit.auditor import Auditor
 from gradtight.audit.places import locate
 from gradtight.audit.rules.rank_drift import Replica
 from gradtight.probe.process import Process
+from gradtight.probe.sites import call_site
 
 
 class _Watcher:
@@ -16,7 +17,8 @@ class _Watcher:
 
     def finish(self, error: BaseException | None) -> None:
         self._auditor.observer.close()
-        self._save(error, complete=self._auditor.observer.steps != self._process.settings["steps"])
+        # A program that is stopped, by `--steps` or by a signal, still has its own lines on the stack.
+        self._save(error, complete=not call_site().lines)
 
     def abandon(self) -> None:
         self._auditor.observer.close()

@@ -1,5 +1,6 @@
 """A close look: the forward is traced, each backward's graph is walked, and weights are compared."""
 
+import math
 import threading
 import weakref
 from collections import Counter
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from gradtight.probe.attention import Attention
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.calls import watch_calls
-from gradtight.probe.events import Event, Forward, Graph, Move, Opt
+from gradtight.probe.events import Event, Forward, Graph, Move, Opt, Read
 from gradtight.probe.flows import merged
 from gradtight.probe.graph import Walk
 from gradtight.probe.hooks import Hooks
@@ -42,6 +43,8 @@ class CloseUp:
         self._tapped = False
         self._derivatives: Counter[Site] = Counter()
         self._changes: dict[Opt | Site, Change] = {}
+        self._edits: dict[Slot, float] = {}
+        """The weights before their first edit by hand since the last step."""
         self._trained: dict[int, Slot] = {}
 
     @property
@@ -78,6 +81,7 @@ class CloseUp:
         for slot in () if self._attention.dozing else slots:
             slot.stepped = True
         if self.tracer.wanted:
+            self._edits.clear()
             self.operations.flows.expire(owner.mask)
             self._trained.update((address(slot.tensor()), slot) for slot in slots)
 
@@ -151,9 +155,12 @@ class CloseUp:
             self.flush(mask, self.operations.call)
 
     def _saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
-        slot = self._registry.find(args[0]) if name == "grad" and result is not None else None
-        if slot and slot.opaque:
-            slot.read = slot.always_read = True
+        if name == "grad" and isinstance(result, Tensor):
+            slot = self._registry.find(args[0])
+            if slot and slot.opaque:
+                slot.read = slot.always_read = True
+            elif slot is None and not isinstance(args[0], nn.Parameter):
+                self._emit(Read(frozenset(), of_input=True))
         self.operations.saw(name, args, kwargs, result)
 
     def _editing(self, target: Any) -> Callable[[], None] | None:
@@ -161,11 +168,17 @@ class CloseUp:
         slot = self._trained.get(address(target) or -1) if isinstance(target, Tensor) else None
         if slot is None or slot.tensor() is None or address(slot.tensor()) != address(target):
             return None
-        before = fingerprint(target)
+        before = fingerprint(slot.tensor())
 
         def edited() -> None:
-            if repr(fingerprint(target)) != repr(before):
-                site = call_site()
+            after = fingerprint(slot.tensor())
+            if repr(after) == repr(before):
+                return
+            site, original = call_site(), self._edits.setdefault(slot, before)
+            if math.isclose(after, original, rel_tol=1e-6) and original != before:  # put back as it was
+                for change in self._changes.values():
+                    change.slots = [other for other in change.slots if change.by or other is not slot]
+            else:
                 known = self._changes.get(site)
                 self._changed(site, [*(known.slots if known and known.age == now() else ()), slot], site)
 

@@ -27,7 +27,8 @@ def is_singular(node: Node) -> bool:
         # Private: the exponent, a plain number.
         return bool(node._saved_exponent.real < 1)
     # A function of the program's own has no promise to keep.
-    return name in _SINGULAR or (hasattr(node, "_forward_cls") and not name.startswith("Checkpoint"))
+    function = getattr(node, "_forward_cls", None)
+    return name in _SINGULAR or (function is not None and not function.__module__.startswith("torch."))
 
 
 class Tripwire:

@@ -86,7 +86,7 @@ class Graph:
     on_data: bool = True
     """False for a function of the weights alone, such as weight decay."""
     tapped: bool = False
-    """Something other than a parameter takes gradient from it: an input, or a hook."""
+    """A hook takes the gradient of something other than a parameter."""
     traced: bool = False
     """The forward was followed operation by operation, so `cuts`, `terms` and `tapped` are complete."""
     made: Site | None = None
@@ -153,6 +153,8 @@ class Read:
     """The program's own code has looked at these gradients, and may have kept a copy."""
 
     params: Params
+    of_input: bool = False
+    """It was the gradient of a tensor that no optimizer has."""
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradtight.probe.events import Cut, Graph, Opt
 from gradtight.probe.nodes import SITE, SUMS, TAPPED, Node, is_layer, is_leaf, is_linear, operation, saved
@@ -55,7 +55,7 @@ class Walk:
             meetings=frozenset(self._meetings(owners)) if few and len(owners) > 1 else frozenset(),
             shares=self._shares(site),
             on_data=not self.weights.issuperset(self.roots),
-            tapped=bool(self.mask & INPUT) or any(map(_is_tapped, self.edges)),
+            tapped=any(map(_is_tapped, self.edges)),
             made=next((self.site_of(root) for root in self.roots), None),
             flat={cut: self.registry.params(mask) for cut, mask in self._flat(site).items()},
             work=self._work(owners) if few else {},
@@ -136,7 +136,9 @@ def _weighs_elements(node: Node) -> bool:
 
 
 def _is_tapped(node: Node) -> bool:
-    return operation(node) == "BackwardHookFunction" or (not is_leaf(node) and TAPPED in node.metadata)
+    if is_leaf(node):  # Private: torch has no public way to ask whether a tensor has hooks.
+        return bool(node.variable._backward_hooks) and not isinstance(node.variable, nn.Parameter)
+    return operation(node) == "BackwardHookFunction" or TAPPED in node.metadata
 
 
 def _multiplications(node: Node) -> float:

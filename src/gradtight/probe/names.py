@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from types import FrameType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
@@ -15,8 +15,10 @@ from gradtight.probe.nodes import edges, is_linear
 from gradtight.probe.sites import author_of, frames
 from gradtight.probe.steps import inner_optimizers
 
-_DEPTH = 3
+_DEPTH = 4
+_WIDEST = 2000
 _ITEMS = 64
+_ATOMS = (str, int, float, bool, type(None), FunctionType, ModuleType)
 _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -66,8 +68,8 @@ class Names:
                 if id(value) not in seen:
                     seen.add(id(value))
                     self._name(name, value)
-                    deeper += _parts(name, value)
-            level = deeper
+                    deeper += [part for part in _parts(name, value) if type(part[1]) not in _ATOMS]
+            level = deeper[:_WIDEST]
 
     def _name(self, name: str, value: Any) -> None:
         kind = type(value)
@@ -76,7 +78,7 @@ class Names:
             self._name_module(name, value)
         elif issubclass(kind, Tensor):
             self._loose.setdefault(id(value), name)
-            if self._author == "user" and (node := value.grad_fn):
+            if self._author == "user" and value.numel() == 1 and (node := value.grad_fn):
                 self._losses.setdefault(node._sequence_nr(), name)
         elif issubclass(kind, Optimizer):
             self._name_optimizer(name, value)

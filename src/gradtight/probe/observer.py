@@ -5,6 +5,7 @@ import traceback
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -25,6 +26,7 @@ from gradtight.probe.steps import watch_steps
 from gradtight.probe.updates import Updates
 
 _MOST_ERRORS = 8
+_SHARDED = "the graph of sharded parameters, and so dead-term, stale-graph, stale-cast, rank-drift and some leaks"
 
 
 class Observer:
@@ -50,6 +52,7 @@ class Observer:
         watch_backwards(hooks, passes, closeup.differentiated)
         watch_steps(hooks, self._updates)
         hooks.around(Optimizer, "__init__", lambda optimizer, *_, **__: optimizer, self._optimizer_made)
+        hooks.around(torch.utils, "swap_tensors", self._let_go, lambda holds, *_: [hold() for hold in holds])
 
     def adopt_existing(self) -> None:
         """Find the optimizers and schedulers that were made before the watching began."""
@@ -64,6 +67,7 @@ class Observer:
         compiled = [f"{Path(line.file).name}:{line.number}" for line in self._closeup.tracer.compiled]
         return [
             *(f"the inside of the compiled call at {place}" for place in sorted(compiled)),
+            *([_SHARDED] if self.replicas.sharded else []),
             *(f"a probe failed, so findings may be missing: {error}" for error in self._errors.values()),
         ]
 
@@ -80,6 +84,12 @@ class Observer:
         if error is None:
             self._registry.expect(optimizer, call_site())
             self._closeup.tracer.guard_compiler()
+
+    def _let_go(self, *tensors: torch.Tensor) -> list[Callable[[], None]]:
+        """`Module.to` swaps the contents of sharded and other special parameters, but not under a weak reference."""
+        for tensor in tensors:
+            self._closeup.operations.flows.put(tensor, {})
+        return [self._registry.let_go(tensor) for tensor in tensors]
 
     def _emit(self, event: Event) -> None:
         if self._updates.pending:

@@ -1,6 +1,7 @@
 """What each operation of a traced forward means for the gradient: a use, a cut, a sum, an edit."""
 
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from typing import Any
@@ -23,7 +24,8 @@ _ADDS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__", "stack"})
 _SUBTRACTS = frozenset({"sub", "sub_", "__sub__", "__rsub__", "__isub__", "rsub", "subtract"})
 _SCALINGS = frozenset({"mul", "mul_", "div", "div_", "true_divide", "__rdiv__", "normalize", "sign"})
 _EXITS = frozenset({"item", "__float__", "numpy", "__array__"})
-_OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as"})
+_OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as", "autograd.grad"})
+_CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|mean|std|var$|entropy|loss|attention")
 _ENTRIES = frozenset({"tensor", "as_tensor", "new_tensor"})
 
 
@@ -53,25 +55,29 @@ class Operations:
     def saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         if name == "_set_grad_enabled":
             self._no_grad = None if args[0] else self._no_grad or call_site()
-        elif name in ("register_hook", "retain_grad") and args[0].grad_fn:
-            args[0].grad_fn.metadata[TAPPED] = True
+        elif name in ("register_hook", "retain_grad"):
+            if args[0].grad_fn:
+                args[0].grad_fn.metadata[TAPPED] = True
         elif name in _EXITS:
             if flow := self._flow(name, [args[0]], cut=True):
                 self.flows.left_torch(result, Cut(name, call_site()), flow)
         elif name == "broadcast_tensors":
             for given, output in zip(tensors_in(args), result, strict=True):
                 self._computed(name, [given], [given], [output])
-        elif name in _ENTRIES and args and not (inputs := list(tensors_in(args[-1]))):
-            numbers = args[-1] if isinstance(args[-1], list | tuple) else [args[-1]]
-            self.flows.put(result, merged(map(self.flows.of_number, numbers[:16])))
+        elif name in _ENTRIES:
+            self._entered(name, args[name == "new_tensor" :][:1], result)
         elif outputs := list(tensors_in(args[0] if name == "__setitem__" else result)):
-            if name in _ENTRIES or name in _OF_FIRST or name == "autograd.grad":
-                inputs = list(tensors_in(args[-1 if name in _ENTRIES else 0])) if args else []
-            elif name.endswith("_like") or name.startswith("new_"):
-                return
-            else:
-                inputs = [*tensors_in(args), *tensors_in(kwargs)]
-            self._computed(name, args, inputs, outputs)
+            if name in _OF_FIRST:
+                self._computed(name, args, list(tensors_in(args[:1])), outputs)
+            elif not (name.endswith("_like") or name.startswith("new_")):
+                self._computed(name, args, [*tensors_in(args), *tensors_in(kwargs)], outputs)
+
+    def _entered(self, name: str, data: Sequence[Any], result: Tensor) -> None:
+        if tensors := list(tensors_in(data)):
+            self._computed(name, data, tensors, [result])
+        elif data:
+            numbers = data[0][:16] if isinstance(data[0], list | tuple) else data
+            self.flows.put(result, merged(map(self.flows.of_number, numbers)))
 
     def _computed(self, name: str, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
         node: Node = next((output.grad_fn for output in outputs if output.grad_fn), None)
@@ -90,7 +96,7 @@ class Operations:
         for output in outputs:
             if not isinstance(output, nn.Parameter):
                 self.flows.put(output, flow)
-        if node and self.culprit is None and outputs[0].is_floating_point():
+        if self.culprit is None and _CAN_FAIL.search(name) and outputs[0].is_floating_point():
             self._check(name, inputs, outputs[0])
 
     def _flow(self, name: str, inputs: list[Tensor], cut: bool) -> Flow:
@@ -139,7 +145,7 @@ class Operations:
 
     def _rescaled(self, name: str, args: Sequence[Any], flow: Flow, inputs: list[Tensor], kept: bool) -> Flow:
         """Follow the AMP scale that a differentiable `autograd.grad` leaves in its result."""
-        if name == "autograd.grad" and kept and inputs[0].grad_fn:
+        if name == "autograd.grad" and kept and inputs and inputs[0].grad_fn:
             if (scale := min(scales_of(inputs[0].grad_fn))) > 1:
                 self.scale = scale
                 return {**flow, Cut(SCALED, call_site()): Behind(INPUT)}

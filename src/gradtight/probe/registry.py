@@ -58,6 +58,9 @@ def params_of(slots: Iterable[Slot]) -> Params:
     return frozenset([slot.param for slot in slots])
 
 
+def _nothing() -> None: ...
+
+
 class Registry:
     def __init__(self, origins: Origins, emit: Callable[[Event], object]) -> None:
         self.slots: dict[int, Slot] = {}
@@ -79,13 +82,26 @@ class Registry:
         if slot is None or slot.tensor() is not tensor:
             self._bury()
             bit = self._free_bits.pop() if self._free_bits else 4 << len(self._by_bit)
-            reference = weakref.ref(tensor, lambda _: self._dead.append((key, new)))
-            param = Param(f"parameter{list(tensor.shape)}", tuple(tensor.shape))
-            new = slot = Slot(reference, param, bit, opaque=not issubclass(type(tensor), nn.Parameter))
+            # A lazy module's parameter refuses `.shape`.
+            param = Param(f"parameter{list(tensor.size())}", tuple(tensor.size()))
+            slot = Slot(_nothing, param, bit, opaque=not issubclass(type(tensor), nn.Parameter))
+            self._hold(slot, tensor)
             self.slots[key] = self._by_bit[bit] = slot
             self._unnamed.append(slot)
             self.on_new(slot)
         return slot
+
+    def let_go(self, tensor: Tensor) -> Callable[[], None]:
+        """Drop the weak reference to a tensor, until the function returned is called."""
+        slot = self.find(tensor)
+        if slot is None:
+            return _nothing
+        slot.tensor = _nothing
+        return lambda: self._hold(slot, tensor)
+
+    def _hold(self, slot: Slot, tensor: Tensor) -> None:
+        key = id(tensor)
+        slot.tensor = weakref.ref(tensor, lambda _: self._dead.append((key, slot)))
 
     def find(self, tensor: object) -> Slot | None:
         slot = self.slots.get(id(tensor))
@@ -155,7 +171,7 @@ class Registry:
         self._unnamed.clear()
 
     def _describe(self, param: Param, tensor: Any, names: Names) -> None:
-        param.name = names.of(tensor) or param.name
+        param.name, param.shape = names.of(tensor) or param.name, tuple(tensor.size())
         param.unregistered = id(tensor) in names.unregistered
         param.evaluating = id(tensor) in names.evaluating
         if origin := self._origins.of(tensor):

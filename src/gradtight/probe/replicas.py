@@ -38,6 +38,7 @@ class Replicas:
     def __init__(self, hooks: Hooks) -> None:
         self.samples: dict[Opt, Samples] = {}
         self.job = ""
+        self.sharded = False
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         hooks.around(DistributedDataParallel, "__init__", lambda wrapper, *_, **__: self._wrappers.add(wrapper))
 
@@ -49,6 +50,7 @@ class Replicas:
         if not (distributed.is_available() and distributed.is_initialized()):
             return
         tensors = [None if _is_sharded(tensor := slot.tensor()) else tensor for slot in owner.slots]
+        self.sharded |= any(tensor is None for tensor in tensors)
         weights = [None if tensor is None else fingerprint(tensor) for tensor in tensors]
         if owner.opt not in self.samples:
             if len(self.samples) >= _MOST_OPTIMIZERS:

@@ -70,6 +70,9 @@ def watch_steps(hooks: Hooks, listener: StepListener) -> None:
         if not is_dynamo_compiling():
             hooks.run(steps.end, optimizer)
 
+    # torch's own optimizers break a compiled graph on both sides of their update. The frame that calls their
+    # hooks then holds no operation, so it can run as plain Python. All optimizers share its code.
+    uncompiled(Optimizer.profile_hook_step(len))
     hooks.callback(register_optimizer_step_pre_hook(before).remove)
     hooks.callback(register_optimizer_step_post_hook(after).remove)
     hooks.around(GradScaler, "step", steps.scaler_begin, steps.scaler_end)

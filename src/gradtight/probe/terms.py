@@ -39,13 +39,17 @@ def find_terms(walk: Walk) -> list[Term]:
     if not any(operand.flow for _, operand in operands):
         return []
     by_age = {node._sequence_nr(): node for node in walk.spine}
+    wholes: set[Node] = set()  # sums of terms, which are judged by their parts
+    for node, children in walk.edges.items():
+        if node in walk.spine and (_is_sum(node) or not wholes.isdisjoint(children)):
+            wholes.add(node)
     surrogates = _surrogates(walk, operands)
     live_values = [operand.value for _, operand in operands if operand.age is not None and operand.value]
     terms = []
     for site, operand in operands:
         node = by_age.get(operand.age)
         mask = walk.reach[node] if node else 0
-        if not operand.flow or operand.value == 0 or (node and _leads_further(node, mask)):
+        if not operand.flow or operand.value == 0 or (node and (node in wholes or _leads_further(node, mask))):
             continue
         # A constant with a live term's value is that term with its other side detached, as in VQ-VAE.
         twin = operand.value and any(is_round(operand.value / value, _ROUNDING) for value in live_values)

@@ -10,12 +10,15 @@ from gradtight.probe.events import Cut, Param, Params, Term
 def check(history: History) -> Iterator[Fault]:
     for loss in history.losses.values():
         served = frozenset(loss.used + loss.read)
-        reported: set[Cut] = set()
+        # What is cut off to be a live term's target may also make a constant, as its entropy is in a KL divergence.
+        reported = {cut for _, cut, live in loss.terms if not live.isdisjoint(served)}
         for repeat in loss.terms.values():
             steady = repeat.count >= 2 and 5 * repeat.count >= 4 * (loss.sums[repeat.example.site] - repeat.since)
-            if steady and (dead := _dead(history, repeat.example, served)) and reported.isdisjoint(dead):
+            if steady and (dead := _dead(history, repeat.example, served)) and not reported.issuperset(dead):
+                yield _fault(
+                    history, loss, repeat.example, {c: dead[c] for c in dead if c not in reported}, repeat.count
+                )
                 reported.update(dead)
-                yield _fault(history, loss, repeat.example, dead, repeat.count)
         if not served and loss.traced >= 2 and not loss.tapped:
             yield from _whole(history, loss)
 
@@ -23,9 +26,9 @@ def check(history: History) -> Iterator[Fault]:
 def _dead(history: History, term: Term, served: Opts) -> dict[Cut, Params]:
     """The cuts that keep the term from the optimizers which its loss serves, if it helps none of them."""
     mine = {param for opt in served for param in opt.params}
+    # Gradient that the program takes by hand, as FSDP does from gathered weights, may well be put to use.
     if not mine.isdisjoint(term.live) or not history.read.isdisjoint(p for p in term.live if not p.owners):
         return {}
-    # Sharded weights take part in the graph as temporary copies, which no optimizer owns.
     dead = {cut: params & mine for cut, params in term.dead.items() if not mine.isdisjoint(params)}
     if term.doubtful:
         # A target or a baseline comes from the same network; a critic's verdict on its output does not.

@@ -1,6 +1,5 @@
 """A step uses gradient from a backward that was meant for another optimizer."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import permutations
 from statistics import fmean
@@ -18,13 +17,14 @@ _OPPOSITE = -0.9
 class _Leak(NamedTuple):
     opt: Opt
     foreign: Loss
-    meant_for: Opt
+    meant_for: Opt | None
+    """None where the backward was run for an input's gradient."""
     downstream: bool
     """It lands on a network that the loss only passes through."""
 
 
 def check(history: History) -> Iterator[Fault]:
-    found: dict[_Leak, list[tuple[Mix, Part, Loss]]] = defaultdict(list)
+    found: dict[object, tuple[_Leak, list[tuple[Mix, Part, Loss]]]] = {}
     for mix in history.mixes.values():
         flagged = set()
         for part, own in permutations(mix.params, 2):
@@ -32,8 +32,10 @@ def check(history: History) -> Iterator[Fault]:
                 continue
             if part.loss and own.loss and part.loss is not own.loss and (leak := _leak(history, mix, part, own.loss)):
                 flagged.add(part)
-                found[leak].append((mix, part, own.loss))
-    for leak, cases in found.items():
+                # An inner loop may make its optimizer anew each time, and with it a new loss at the same line.
+                key = mix.opt, part.loss.site, leak.downstream
+                found.setdefault(key, (leak, []))[1].append((mix, part, own.loss))
+    for leak, cases in found.values():
         shares = [share for mix, part, _ in cases for share in mix.shares.get(part, [])]
         # A term with a weight of 0, as in a warm-up, leaks nothing.
         if not shares or max(shares) > 0:
@@ -46,6 +48,8 @@ def _leak(history: History, mix: Mix, part: Part, own: Loss) -> _Leak | None:
     if part.state == "second-hand":
         others = [other for other in foreign.used if other is not opt and not own.used[other]]
         return _Leak(opt, foreign, others[0], downstream=False) if others else None
+    if foreign.for_input and not own.for_input and foreign.feeds == {opt} and own.on_data:
+        return _Leak(opt, foreign, None, downstream=True)
     readings = [(foreign.feeds, own.feeds)]
     # Where nobody clears, each optimizer steps on everything; then it tells who steps straight after a loss.
     if (first := _at_once(foreign)) and opt in (second := _at_once(own)) and first.isdisjoint(second):
@@ -103,6 +107,9 @@ def _fault(history: History, leak: _Leak, cases: list[tuple[Mix, Part, Loss]], s
     params = mix.params[part]
     course = history.course(opt)
     way = "on its way to" if downstream else "as well as"
+    goal = (named(set(other.params) - params) or other.name) if other else "an input"
+    # Once is what a change of stage leaves behind. One backward may serve both an attack and the training.
+    doubt = (count == 1 and course.steps > 2) or (other is None and foreign.count < 1.5 * own.count)
     # Clearing helps only if the foreign gradient comes first, and nothing is being accumulated.
     first = next(iter(mix.params)) == part and own.count <= course.steps + 1
     share = f": {fmean(shares):.0%} of this gradient, by norm" if shares else ""
@@ -110,7 +117,7 @@ def _fault(history: History, leak: _Leak, cases: list[tuple[Mix, Part, Loss]], s
         Spot(
             foreign.site,
             "backward",
-            f"wrote into {named(params)} {way} {named(set(other.params) - params) or other.name}",
+            f"wrote into {named(params)} {way} {goal}",
         ),
         Spot(mix.site, "step", f"used it{share}"),
         Spot(course.cleared, "clear", f"clears {opt.name}, but not in between"),
@@ -119,9 +126,8 @@ def _fault(history: History, leak: _Leak, cases: list[tuple[Mix, Part, Loss]], s
         spots.append(Spot(foreign.made, "forward", "computes that loss"))
     return Fault(
         "leak",
-        # Once is what a change of stage leaves behind.
-        "error" if count > 1 or course.steps <= 2 else "note",
-        f"{opt.name} steps on gradient from {foreign.label}, which is meant for {other.name} "
+        "note" if doubt else "error",
+        f"{opt.name} steps on gradient from {foreign.label}, which is meant for {other.name if other else goal} "
         + times(count, course.steps),
         _fix(leak, own, mix.site, first) + ", or use gradtight.Updater",
         spots,
@@ -138,6 +144,6 @@ def _fix(leak: _Leak, own: Loss, step: Site, first: bool) -> str:
         return f"call {opt.name}.zero_grad() before line {own.site.line.number}"
     if downstream:
         return f"freeze {named(opt.params)} with requires_grad_(False) while {foreign.label} is computed"
-    if (opt, other) in foreign.order or {opt, other} in foreign.meetings:
+    if other and ((opt, other) in foreign.order or {opt, other} in foreign.meetings):
         return f"detach the output of {named(opt.params)} where {foreign.label} is computed"
     return f"limit the backward at line {foreign.site.line.number} with inputs=, or clear {opt.name} after it"

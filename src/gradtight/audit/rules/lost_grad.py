@@ -34,12 +34,13 @@ def _was_meant_for(history: History, loss: Loss, opt: Opt) -> bool:
     course = history.course(opt)
     taken = loss.used + loss.read
     others = [other for other in taken if other is not opt]
+    starved = 2 * course.empty > course.steps and 2 * course.follows[loss] > course.steps
     if not others:
         orphans_read = not history.read.isdisjoint(history.orphans.get(loss, ()))
         # An attack or a saliency map wants the gradient of an input, or of an activation.
-        return bool(taken[opt]) or not (loss.tapped or orphans_read or not loss.traced)
+        return bool(taken[opt]) or starved or not (loss.tapped or orphans_read or not loss.traced)
     if not taken[opt]:  # it only passes through, unless this optimizer has nothing else to step on
-        return 2 * course.empty > course.steps and 2 * course.follows[loss] > course.steps
+        return starved
     # An optimizer that steps less often than the others may drop what comes in between.
     best = max(others, key=taken.__getitem__)
     return taken[best] <= 1.1 * taken[opt] or course.steps >= 0.9 * history.course(best).steps

@@ -38,9 +38,9 @@ def _never(history: History, opt: Opt, course: Course, loss: Loss) -> Severity |
     if not loss.feeds:
         # With no step at all, a run that was cut short may still be inside its first window.
         return "error" if history.steps >= _FEWEST or course.clears >= _FEWEST or history.complete else "note"
-    # A loss that serves another optimizer may only pass through a network whose turn has not come.
-    passing = any((other, opt) in loss.order for other in loss.feeds)
-    return "warning" if history.complete and (course.clears >= _FEWEST or not passing) else "note"
+    # A loss that serves another optimizer may pass through a finished network, or one whose turn has not come.
+    finished = all(param.evaluating or param.origin == "given" for param in opt.params)
+    return "warning" if history.complete and (course.clears >= _FEWEST or not finished) else "note"
 
 
 def _stopped(history: History, opt: Opt, course: Course, loss: Loss) -> Severity | None:

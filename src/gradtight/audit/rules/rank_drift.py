@@ -27,7 +27,7 @@ _REMARKS: dict[Cause, tuple[str, str]] = {
     ),
     "start": (
         "gives every rank the same gradient",
-        "broadcast the weights from one rank after they are made or loaded, and edit them alike on all",
+        "broadcast the weights once they are made or loaded, and give all ranks the same edits and learning rate",
     ),
     "unsure": ("", "if they are shards or are averaged now and then, nothing; otherwise synchronise them"),
 }

@@ -29,7 +29,7 @@ def check(history: History) -> Iterator[Fault]:
             causes[_cause(param, course, losses)].add(param)
         for cause, params in causes.items():
             severity = _severity(history, course, cause, params)
-            if severity != "note" or params.isdisjoint(trained):
+            if severity != "note" or cause.cut or params.isdisjoint(trained):
                 yield _fault(history, opt, course, cause, params, loss, severity)
         yield from _flat(history, opt, course, losses)
         if loss and not course.trainable and course.empty_in_a_row > _FEWEST and not (loss.used or loss.read):
@@ -67,7 +67,8 @@ def _severity(history: History, course: Course, cause: _Cause, params: set[Param
         # A network whose turn is over, or has not come, is not run at all.
         waiting = cause.kind == "unused" and (course.trained or not history.complete)
         return "note" if waiting else "error"
-    if cause.kind == "unused":
+    # A part that has trained and no longer does belongs to an earlier stage or task, as often as not.
+    if cause.kind == "unused" or params <= course.trained:
         return "note"
     if cause.cut:
         # A teacher, a target or a pretrained backbone, held still in a way that leaves requires_grad on.
