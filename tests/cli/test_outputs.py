@@ -1,4 +1,5 @@
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -68,3 +69,13 @@ def test_a_write_that_fails_keeps_the_old_report():
     )
     assert (result.returncode, result.stderr) == (2, "gradtight: cannot write old.html: File too large\n")
     assert contents() == before
+
+
+def test_a_reader_that_has_left_changes_nothing():
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "gradtight", "diff", TRACE, TRACE, "--json", "diff.json"]
+    result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert json.loads(Path("diff.json").read_text())["same"]

@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
         report = merge(launch(command, watcher, Path(folder), steps=options.steps, settings=settings))
     silencing.apply(report)
     # Standard output is the program's own.
-    sys.stderr.write("\n" + terminal.render(report, wants_colour(sys.stderr)))
+    outputs.show("\n" + terminal.render(report, wants_colour(sys.stderr)).rstrip(), sys.stderr)
     writers: dict[str, Callable[[Report], str]] = {"json": json_file.render, "sarif": sarif.render, "html": pages.audit}
     for kind, path in paths.items():
         outputs.write(path, writers[kind](report))

@@ -40,7 +40,7 @@ def run(options: argparse.Namespace) -> int:
     paths = outputs.checked(options, (options.a, options.b), "one of the traces")
     comparison = compare(options.a, options.b, rtol=options.rtol, steps=options.steps)
     names = str(options.a), str(options.b)
-    print(diff_text(comparison, *names, wants_colour(sys.stdout)))
+    outputs.show(diff_text(comparison, *names, wants_colour(sys.stdout)), sys.stdout)
     for kind, path in paths.items():
         outputs.write(path, diff_json(comparison) if kind == "json" else pages.diff(comparison, *names))
     return 0 if comparison.same else 1

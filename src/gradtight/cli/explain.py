@@ -4,6 +4,7 @@ import argparse
 import sys
 from typing import Any
 
+from gradtight.cli import outputs
 from gradtight.report.style import wants_colour
 
 
@@ -22,7 +23,7 @@ def run(options: argparse.Namespace) -> int:
 
     colour = wants_colour(sys.stdout)
     if options.rule is None:
-        print(rule_pages.index(colour), "`gradtight explain RULE` prints a rule's page.", sep="\n\n")
+        outputs.show(f"{rule_pages.index(colour)}\n\n`gradtight explain RULE` prints a rule's page.", sys.stdout)
     else:
-        print(rule_pages.text(options.rule, colour))
+        outputs.show(rule_pages.text(options.rule, colour), sys.stdout)
     return 0

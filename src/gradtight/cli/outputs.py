@@ -1,10 +1,11 @@
-"""The options that name report files. A path is checked before the work, and a file is replaced only whole."""
+"""Where reports go. A path is checked before the work, and a file is replaced only whole."""
 
 import argparse
 import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TextIO
 
 from gradtight.errors import GradtightError
 
@@ -27,6 +28,15 @@ def checked(options: argparse.Namespace, inputs: Iterable[Path], what: str) -> d
             raise _refusal(path, error) from error
         taken[_identity(path)] = f"also given to --{kind}"
     return paths
+
+
+def show(text: str, stream: TextIO) -> None:
+    """A reader that leaves early, as `head` does, costs neither the report files nor the exit status."""
+    try:
+        print(text, file=stream, flush=True)
+    except BrokenPipeError:
+        # Or Python's own flush at exit would fail on what is left.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def write(path: Path, text: str) -> None:
