@@ -1,15 +1,17 @@
 """An audit or a diff as HTML: a whole page, or a fragment for a notebook. Neither has a script or a link."""
 
 import re
+from bisect import bisect_right
 from functools import cache
 from importlib.metadata import version
+from itertools import accumulate
 from typing import Any
 from unicodedata import east_asian_width
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gradtight.audit.faults import listed
-from gradtight.audit.record import Report
+from gradtight.audit.record import OptimizerSeen, Report
 from gradtight.diff import wording
 from gradtight.diff.comparison import STAGES, Comparison
 from gradtight.report import diff_text, terminal
@@ -28,7 +30,7 @@ def audit(report: Report, whole: bool = True) -> str:
         routes=found,
         flow=flow.lay_out(found),
         timeline=timeline.lay_out(report, found.networks),
-        norms=[(seen, chart.lay_out(seen.norms)) for n in found.networks if (seen := n.optimizer) and seen.norms],
+        norms=[(seen, _norms(seen)) for n in found.networks if (seen := n.optimizer) and seen.norms],
     )
 
 
@@ -49,6 +51,11 @@ def diff(comparison: Comparison, a: str, b: str, whole: bool = True) -> str:
         maps={name: found for name, found in maps.items() if found},
         legend=gaps.LEGEND,
     )
+
+
+def _norms(seen: OptimizerSeen) -> chart.Chart:
+    """Findings count an optimizer's steps from 1."""
+    return chart.lay_out([(step + 1, norm) for step, norm in seen.norms])
 
 
 def _render(command: str, whole: bool, **values: Any) -> str:
@@ -88,5 +95,5 @@ def _fit(text: str, columns: int) -> str:
     widths = [1 + (east_asian_width(character) in "WF") for character in text]
     if sum(widths) <= columns:
         return text
-    kept = (columns - 1) // max(widths)
-    return f"{text[: kept // 2]}…{text[-(kept - kept // 2) :]}"
+    head, tail = (bisect_right(list(accumulate(side)), (columns - 1) // 2) for side in (widths, widths[::-1]))
+    return f"{text[:head]}…{text[-tail:]}"
