@@ -13,27 +13,32 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool]) -> Any:
+def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool], *within: int) -> Any:
     """A copy of the nest with `function` applied to its leaves. Whatever is no container is kept as it is."""
     if is_leaf(nest):
         return function(nest)
+    if id(nest) in within:  # it refers back to itself
+        return nest
+
+    def mapped(item: Any) -> Any:
+        return map_nest(function, item, is_leaf, *within, id(nest))
+
     if isinstance(nest, list | tuple):
-        items = [map_nest(function, item, is_leaf) for item in nest]
-        return type(nest)(*items) if hasattr(nest, "_fields") else type(nest)(items)
+        return type(nest)(*map(mapped, nest)) if hasattr(nest, "_fields") else type(nest)(list(map(mapped, nest)))
     if isinstance(nest, MutableMapping):
         mapping = copy.copy(nest)
         for key, item in nest.items():
-            mapping[key] = map_nest(function, item, is_leaf)
+            mapping[key] = mapped(item)
         return mapping
     if dataclasses.is_dataclass(type(nest)):
         names = [field.name for field in dataclasses.fields(nest)]
-    elif isinstance(nest, SimpleNamespace | Distribution) or _holds_tensors(nest):
+    elif isinstance(nest, SimpleNamespace | Distribution) or _holds_outputs(nest):
         names = list(vars(nest))
     else:
         return nest
     record = copy.copy(nest)
     for name in names:
-        object.__setattr__(record, name, map_nest(function, getattr(nest, name), is_leaf))  # it may be frozen
+        object.__setattr__(record, name, mapped(getattr(nest, name)))  # it may be frozen
     return record
 
 
@@ -59,9 +64,10 @@ def tensors_in(nest: Any) -> list[Tensor]:
     return found
 
 
-def _holds_tensors(item: object) -> bool:
-    """An ordinary class that is used as a record. A module, or anything else that is called, is not one."""
-    return not callable(item) and any(map(_is_tensor, getattr(item, "__dict__", {}).values()))
+def _holds_outputs(item: object) -> bool:
+    """An ordinary class that is used as a record of a forward, rather than a module or a helper."""
+    values = () if callable(item) else getattr(item, "__dict__", {}).values()
+    return any(type(value) is Tensor and value.requires_grad for value in values)
 
 
 def _is_tensor(item: object) -> bool:

@@ -186,9 +186,10 @@ def minimize(losses: Mapping[Updater, AnyLoss | None], *, retain_graph: bool = F
         raise GradtightError(
             "gt.minimize takes a dict from Updaters to their losses: gt.minimize({d: d_loss, g: g_loss})."
         )
+    paths = [updater._core.nodes_run_by(loss) for updater, loss in losses.items()]
     tallies = {
-        updater: updater._core.tally_of(loss, retain_graph or index < len(losses))
-        for index, (updater, loss) in enumerate(losses.items(), 1)
+        updater: updater._core.tally_of(loss, retain_graph or any(paths[index] & later for later in paths[index + 1 :]))
+        for index, (updater, loss) in enumerate(losses.items())
     }
     added = {updater: updater._core.add_to_window(tally, 1) for updater, tally in tallies.items()}
     return {updater: updater._core.end_call(was_added) for updater, was_added in added.items()}

@@ -254,3 +254,23 @@ def test_an_in_place_mistake_of_the_users_is_not_blamed_on_a_step():
     d.minimize(gan.d_loss(batch, fake))
     with pytest.raises(RuntimeError, match="output 0 of Sigmoid"):
         g.minimize(gan.g_loss(batch, fake))
+
+
+def test_deep_reentrant_checkpoints_may_close_over_their_own_outputs():
+    def program(step, recompute):
+        stem, body = linear(), mlp()
+        features = [torch.randn(3, WIDTH)]
+        features.append(stem(features[0]))
+        for _ in range(2):
+            features.append(recompute(lambda x: body(x + features[0]), features[-1]))
+        step(sgd(stem, body), features[-1].sum())
+        return stem, body
+
+    both_ways(program)
+
+
+def test_simultaneous_play_keeps_no_graph_that_is_not_shared():
+    updater_loop(gan := Gan("compiled"))
+    d, g = updaters(gan)
+    updates = gt.minimize({d: gan.D(gan.batches[0]["real"]).mean(), g: gan.generate(gan.batches[0]).mean()})
+    assert updates[d].stepped and updates[g].stepped

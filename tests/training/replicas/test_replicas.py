@@ -24,7 +24,7 @@ def shard(network, **options):
     """Nested: each layer, then the whole."""
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     layers = [each for each in network.modules() if isinstance(each, nn.Linear)]
-    if len({each.weight for each in layers}) == len(layers):
+    if len({each.weight for each in layers}) == len(layers) > 1:
         for layer in layers:
             fully_shard(layer, mesh=mesh, **options)
     return fully_shard(network, mesh=mesh, **options)
@@ -344,6 +344,7 @@ def routed_replica(wrap):
     return routed(replica(lambda network: WRAPS[wrap](network.heads), "unused outputs"))
 
 
+@pytest.mark.filterwarnings("ignore:.*'rare' has no gradient")
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
 def test_loose_parameters_counts_and_parameters_that_only_one_rank_reaches(wrap):
     expected = routed(Gan("unused outputs", size=SIZE, wrap=lambda network: network.heads))
@@ -442,3 +443,35 @@ def test_gather_joins_nested_outputs_and_stacks_buffers():
         assert buffers["running_mean"].tolist() == [[0, 0], [1, 1]]
     outputs, buffers = gathering()
     assert (outputs["loss"].shape, buffers["running_mean"].shape) == ((1,), (1, 2))
+
+
+def nan_in_one_shard():
+    head = shard(nn.Linear(WIDTH, 2))
+    narrow = shard(nn.Linear(WIDTH, 1))  # the second rank's shard of it is empty
+    updater = gt.Updater(torch.optim.SGD([*head.parameters(), *narrow.parameters()]))
+    x = torch.ones(WIDTH)
+    with pytest.warns(gt.GradtightWarning):
+        return updater.minimize((head(x) * torch.tensor([1, torch.nan])).sum() + narrow(x).sum()).skipped
+
+
+def test_a_nan_in_one_ranks_shard_is_skipped_by_all():
+    assert on_ranks(2, nan_in_one_shard) == [True, True]
+
+
+def with_a_term_on_the_weights(gan):
+    weights, g_loss = list(gan.G.parameters()), gan.g_loss
+
+    def loss(batch, fake):
+        size = sum(each.square().sum() for each in weights)
+        return g_loss(batch, fake) | {"size": size.full_tensor() if dist.is_initialized() else size}
+
+    gan.g_loss = loss
+    return train(gan, "engine")
+
+
+def sharded_with_a_term_on_the_weights():
+    return with_a_term_on_the_weights(replica("fsdp"))
+
+
+def test_a_term_on_sharded_weights_counts():
+    assert_all_ranks_near(on_ranks(2, sharded_with_a_term_on_the_weights), with_a_term_on_the_weights(Gan(size=SIZE)))

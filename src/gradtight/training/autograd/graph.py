@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -26,7 +27,8 @@ class Graph:
     its own to the leaves hidden in it.
     """
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
+    def __init__(self, tensors: Iterable[Tensor], *, sees_hidden: bool = False) -> None:
+        self._sees_hidden = sees_hidden  # then what such a node hides is walked as if it were among its inputs
         children: dict[Node, Sequence[Edge]] = {}
         self.children = children
         self.reentrant: dict[Node, set[Tensor]] = {}
@@ -55,13 +57,20 @@ class Graph:
                 "nn.DataParallel over several devices drops the buffers of all replicas but one, and gives unused "
                 "parameters zero gradients. Wrap each network in DistributedDataParallel and start with torchrun."
             )
-        if is_reentrant(node):
-            self.reentrant[node] = Graph(hidden_tensors(node)).all_leaves()
         self.children[node] = node.next_functions
+        if is_reentrant(node):
+            if self._sees_hidden:
+                return [*node.next_functions, *map(_edge, hidden_tensors(node))]
+            self.reentrant[node] = set(Graph(hidden_tensors(node), sees_hidden=True).leaves)
         return self.children[node]
 
     def all_leaves(self) -> set[Tensor]:
         return set(self.leaves).union(*self.reentrant.values())
+
+    def uses_any(self, tensors: Iterable[Tensor]) -> bool:
+        """Whether one of these tensors is an input of a node."""
+        edges = {_edge(tensor) for tensor in tensors if tensor.requires_grad}
+        return not edges.isdisjoint(chain.from_iterable(self.children.values()))
 
     @cached_property
     def parents(self) -> dict[Node, list[Node]]:

@@ -70,7 +70,9 @@ class BatchRun:
         with Frozen(others):
             loss = setup.compute(phase.loss, arguments, precision)
             if loss is not None:
-                tally.add(loss, self._parts.fractions[index], retain_graph=retain)
+                terms = tally.add(loss, self._parts.fractions[index], retain_graph=retain)
+                if forward is None:
+                    core.stepper.health.check_terms(terms)
         if loss is not None and forward is not None and not retain:
             forward.spend(index, core)
         return loss is not None

@@ -8,6 +8,14 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from gradtight.training.autograd.reentrant import tensors_behind
 
+_NOTES = {
+    "does not require grad": (
+        "The other Updaters' parameters are frozen while a phase's loss runs. To differentiate by them, as an "
+        "unrolled GAN does, call Updater.minimize in a loop of your own."
+    ),
+    "leaf Variable that requires grad": "The forward's outputs are shared by the phases: clone() one to change it.",
+}
+
 
 class Frozen:
     def __init__(self, parameters: Iterable[Tensor]) -> None:
@@ -23,11 +31,10 @@ class Frozen:
             del CheckpointFunction.apply  # it is inherited
         for parameter in self._trainable:
             parameter.requires_grad = True
-        if isinstance(error, RuntimeError) and "does not require grad" in str(error):
-            error.add_note(
-                "The other Updaters' parameters are frozen while a phase's loss runs. To differentiate by them, as an "
-                "unrolled GAN does, call Updater.minimize in a loop of your own."
-            )
+        if isinstance(error, RuntimeError):
+            for complaint, note in _NOTES.items():
+                if complaint in str(error):
+                    error.add_note(note)
 
 
 def _checkpoint_with_gradient(function: Any, *arguments: Any) -> Any:

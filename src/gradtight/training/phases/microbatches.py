@@ -21,7 +21,7 @@ class Parts(NamedTuple):
 
 def cut(batch: Any, count: int, split: Split | None, team: Team) -> Parts:
     if count == 1:
-        return Parts([batch], [1], 1 if team.size == 1 else next(iter(_lengths(batch)), 1))
+        return Parts([batch], [1], 1 if team.size == 1 else _share(batch, team))
     if split is not None:
         batches = list(split(batch, count))
         if len(set(team.exchange(len(batches)))) > 1 or not batches:
@@ -34,6 +34,15 @@ def cut(batch: Any, count: int, split: Split | None, team: Team) -> Parts:
         batches = [_rows(batch, sum(sizes[:index]), length, size) for index, length in enumerate(sizes)]
     whole = sum(sizes)
     return Parts(batches, [size / whole if whole else 1 for size in sizes], whole)
+
+
+def _share(batch: Any, team: Team) -> int:
+    """Ranks count equally unless the batch's length is plain to see on all of them."""
+    lengths = _lengths(batch)
+    counts, kinds = zip(*team.exchange((len(lengths), len(set(lengths)))), strict=True)
+    if isinstance(batch, list) and len(set(counts)) > 1:
+        return len(batch)  # a list of samples
+    return lengths[0] if set(kinds) == {1} else 1
 
 
 def _lengths(batch: Any) -> list[int]:
@@ -55,8 +64,9 @@ def _rows(batch: Any, start: int, length: int, size: int) -> Any:
     def has_a_row_per_sample(item: Any) -> bool:
         if isinstance(item, Tensor | np.ndarray):
             return item.ndim > 0 and len(item) == size
-        # Names, texts and the like, which a DataLoader gathers in a list.
-        return isinstance(item, list | tuple) and len(item) == size and not tensors_in(item)
+        # Names, texts and the like, which a DataLoader gathers in a list or a tuple. A tuple of numbers is a shape.
+        is_texts = isinstance(item, tuple) and all(isinstance(each, str) for each in item)
+        return (isinstance(item, list) or is_texts) and len(item) == size and not tensors_in(item)
 
     return map_nest(lambda item: item[start : start + length], batch, has_a_row_per_sample)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import Graph
@@ -22,11 +22,13 @@ from gradtight.training.update.core import Core
 class _Part:
     """What is kept of a part's first forward."""
 
-    outputs: Any  # None once their graph is spent
+    outputs: Any  # with their graph; None if that has been let go
     values: Any  # detached, but with requires_grad as it was
     random_states: dict[str, Any]
     leaves: set[Tensor]
+    is_linked: bool  # one output comes from another, and a penalty between them needs the graph
     crossed: dict[Core, set[int]]  # the ids of the weights that each Updater's gradient passes through, its own too
+    is_spent: bool = False
 
     def serves(self, user: Core, changed: set[int]) -> bool:
         """Whether the user needs this graph, and could use it with those weights changed."""
@@ -55,17 +57,19 @@ class SharedForward:
         if self._part_count > 1:
             part.outputs = None
         if not part.crossed[user]:
+            if part.is_linked and outputs is not None:
+                return outputs, part.leaves, False
             return map_tensors(_cut, part.values), set(), False
         is_faithful = part.serves(user, self.changed)
-        if outputs is None or not is_faithful:
+        if outputs is None or part.is_spent or not is_faithful:
             return self._run_again(index, is_faithful), part.leaves, False
         retain = bool(later) and any(part.serves(each, self.changed | _about_to_change(user)) for each in later)
         return outputs, part.leaves, retain and part.outputs is not None
 
     def spend(self, index: int, user: Core) -> None:
         """The user's backward has not retained its graph."""
-        if self._parts[index].serves(user, self.changed):
-            self._parts[index].outputs = None
+        part = self._parts[index]
+        part.is_spent = part.is_spent or part.serves(user, self.changed)
 
     def run_all(self) -> None:
         """Run the parts that have not run yet, outside any phase."""
@@ -96,11 +100,12 @@ class SharedForward:
             self._first_buffers = self._setup.buffer_state()
         random_states = self._setup.draws.note(self._generators)
         outputs = self._forward(len(self._parts))
-        graph = Graph(tensors_in(outputs))
+        graph = Graph(tensors := tensors_in(outputs))
         leaves = graph.all_leaves()
         crossed = {user: _crossed(graph, leaves, user.layout.leaves()) for user in self._users}
-        values = map_tensors(lambda each: _cut(each.clone() if _base(each) in leaves else each), outputs)
-        self._parts.append(_Part(outputs, values, random_states, leaves, crossed))
+        values = map_tensors(lambda each: _cut(each.clone() if _is_a_weight(each) else each), outputs)
+        is_linked = len(tensors) > 1 and graph.uses_any(tensors) and not any(map(_is_a_weight, tensors))
+        self._parts.append(_Part(outputs, values, random_states, leaves, is_linked, crossed))
         return self._parts[-1]
 
     def _run_again(self, index: int, is_faithful: bool) -> Any:
@@ -141,9 +146,9 @@ def _about_to_change(user: Core) -> set[int]:
     return set(map(id, user.layout.leaves())) if user.closes_window else set()
 
 
-def _base(tensor: Tensor) -> Tensor:
+def _is_a_weight(tensor: Tensor) -> bool:
     """An output that is a parameter, or a view of one, would change with its step."""
-    return tensor if tensor._base is None else tensor._base
+    return isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter)
 
 
 def _cut(tensor: Tensor) -> Tensor:

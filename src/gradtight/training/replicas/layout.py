@@ -18,7 +18,8 @@ from gradtight.training.replicas import ddp
 from gradtight.training.replicas.fsdp import Sharded
 from gradtight.training.replicas.team import Ranks, Team
 from gradtight.training.replicas.wrappers import Wrappers
-from gradtight.training.shards import is_shard
+from gradtight.training.shards import is_shard, whole
+from gradtight.training.update.window import add_into
 
 
 class Layout:
@@ -70,11 +71,11 @@ class Layout:
             )
 
     def leaves(self) -> dict[Tensor, Tensor]:
-        """From the tensor that stands for each parameter in a graph, to the parameter."""
+        """From each tensor that stands for a parameter in a graph, to the parameter."""
         if not self._sharded:
             return self._themselves
         twins = {parameter: twin for each in self._sharded for parameter, twin in each.twins().items()}
-        return {twins.get(parameter, parameter): parameter for parameter in self.parameters}
+        return self._themselves | {twins[each]: each for each in self.parameters if each in twins}
 
     @contextmanager
     def unreduced(self, graphs: Sequence[Graph]) -> Iterator[None]:
@@ -99,7 +100,12 @@ class Layout:
         reached = tuple(tuple(leaf in graph.leaves for leaf in self.leaves()) for graph in graphs)
         return len(set(self.team.exchange(reached))) > 1
 
-    def widen(self, grads: Gradients) -> Gradients:
+    def by_parameter(self, found: Gradients) -> Gradients:
+        """Whole gradients by parameter, from those of `leaves`. A term on the weights reaches the shards themselves."""
+        grads: Gradients = {}
+        for leaf, parameter in self.leaves().items():
+            if leaf in found:
+                add_into(grads, {parameter: whole(found[leaf]) if leaf is parameter else found[leaf]})
         for each in self._sharded:
             each.widen(grads)
         return grads

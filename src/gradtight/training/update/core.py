@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
-from gradtight.training.loss import AnyLoss
+from gradtight.training.autograd.graph import Graph, Node
+from gradtight.training.loss import AnyLoss, unpacked
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.stepper import Notify, Showing, Stepper
@@ -84,6 +85,10 @@ class Core:
         tally = self.tally()
         tally.add(loss, retain_graph=retain_graph)
         return tally
+
+    def nodes_run_by(self, loss: AnyLoss | None) -> set[Node]:
+        terms = [] if loss is None else unpacked(loss, self.owner)[0].values()
+        return Graph(terms).nodes_toward(self.refresh_layout().leaves())
 
     def add_to_window(self, tally: Tally | None, share: float, *, weighted: bool = True) -> bool:
         """`share` weighs this rank against the others and, if `weighted`, this call against the window's others."""

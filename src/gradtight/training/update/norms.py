@@ -44,12 +44,10 @@ def checked_norm(grads: Sequence[Tensor], norm: Tensor) -> tuple[Tensor, bool]:
     """The norm, and whether every element is finite. This is an update's one wait for the device."""
     if math.isfinite(norm.item()):
         return norm, True
-    # The squares of finite elements can overflow too.
-    peaks = [whole(values.abs().max()).item() for values in map(_values, grads) if values.numel()]
-    if not all(map(math.isfinite, peaks)):
+    # The squares of finite elements can overflow too. These are sums, as a maximum over ranks may drop a NaN.
+    if any(whole((~_values(grad).isfinite()).sum()).item() for grad in grads):
         return norm, False
-    peak = max(peaks)
-    return total_norm([grad / peak for grad in grads]).float() * peak, True
+    return total_norm([grad.to(torch.promote_types(grad.dtype, torch.float64)) for grad in grads]).float(), True
 
 
 def clip_by_norm(grads: Sequence[Tensor], limit: float, norm: Tensor) -> None:

@@ -54,7 +54,11 @@ class Tally:
         self._units: dict[str, float] = {}  # a term's first count: dividing by it keeps fp16 in range
         self._reached = False
 
-    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
+    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> dict[str, Tensor]:
+        """Take one part's gradient, and return its terms."""
+        if not torch.is_grad_enabled():  # the terms have their graph already, and their sum needs one
+            with torch.enable_grad():
+                return self.add(loss, fraction, retain_graph=retain_graph)
         terms, metrics, given_counts = unpacked(loss, self._host.owner)
         whole, counts = total(terms.values()), {}
         if given_counts and (fraction != 1 or self.layout.team.size > 1):
@@ -67,6 +71,7 @@ class Tally:
                 self._differentiate(piece, retain_graph or piece is not pieces[-1])
         figures = Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
         self._parts.append(_Part(figures, fraction, counts))
+        return terms
 
     def gradients(self, share: float) -> tuple[Gradients, float]:
         """This rank's part of a mean in which it counts for `share`, and the ranks' mean share."""
@@ -119,10 +124,10 @@ class Tally:
         return [*pieces, self._piece(total(rest), fraction, self._sum)] if rest else pieces
 
     def _differentiate(self, piece: _Piece, retain_graph: bool) -> None:
-        own = self.layout.leaves()
-        found = gradients(piece.loss, piece.graph, own, self._host.backward, retain_graph, self._host.owner)
-        if self.layout.is_sharded:
-            found = self.layout.widen({own[leaf]: grad for leaf, grad in found.items()})
+        layout, host = self.layout, self._host
+        found = gradients(piece.loss, piece.graph, layout.leaves(), host.backward, retain_graph, host.owner)
+        if layout.is_sharded:
+            found = layout.by_parameter(found)
         self._reached |= bool(found)
         add_into(piece.sums, found)
 
