@@ -20,6 +20,7 @@ from gradtight.training.autograd.staleness import (
 
 Gradients = dict[Tensor, Tensor]
 Backward = Callable[[Tensor, list[Any], bool], None]  # takes a loss, its inputs, and retain_graph
+_storage_id = torch._C._storage_id  # type: ignore[attr-defined]  # much quicker than untyped_storage()
 
 
 def gradients(
@@ -83,12 +84,11 @@ def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradi
 def _apart(grads: Gradients) -> Gradients:
     """Two parameters that are viewed and then added get views of one gradient, which would be clipped twice."""
     dense = [grad for grad in grads.values() if not grad.is_sparse]
-    if len(set(map(torch._C._storage_id, dense))) == len(dense):  # much quicker than untyped_storage()
+    if len(set(map(_storage_id, dense))) == len(dense):
         return grads
-    users = Counter(map(torch._C._storage_id, dense))
+    users = Counter(map(_storage_id, dense))
     return {
-        leaf: grad if grad.is_sparse or users[torch._C._storage_id(grad)] == 1 else grad.clone()
-        for leaf, grad in grads.items()
+        leaf: grad if grad.is_sparse or users[_storage_id(grad)] == 1 else grad.clone() for leaf, grad in grads.items()
     }
 
 

@@ -24,7 +24,7 @@ class Frozen:
     def __enter__(self) -> None:
         for parameter in self._trainable:
             parameter.requires_grad = False
-        CheckpointFunction.apply = _checkpoint_with_gradient  # type: ignore[method-assign, assignment]
+        CheckpointFunction.apply = _checkpoint_with_gradient  # type: ignore[method-assign]
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if "apply" in vars(CheckpointFunction):
