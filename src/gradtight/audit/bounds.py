@@ -58,7 +58,6 @@ class Bounds:
 
     def _drop_parameter(self, param: Param) -> None:
         history = self._history
-        history.read.discard(param)
         history.uses.pop(param, None)
-        for counter in (history.moved, *history.orphans.values()):
+        for counter in (history.read, history.moved, *history.orphans.values()):
             del counter[param]

@@ -32,8 +32,8 @@ class ClipBook:
         key = clip.site, given, fresh, spent, not deposits
         clipping = self._history.clippings.get(key)
         if clipping is None:
-            unowned = {p for d in deposits if not d.owners for p in d.params & clip.params}
-            clipping = Clipping(clip.site, given, fresh, spent, unowned, clip.by_norm, not deposits)
+            covered = {param for deposit in deposits for param in deposit.params & clip.params}
+            clipping = Clipping(clip.site, given, fresh, spent, covered, clip.by_norm, not deposits)
             self._history.clippings[key] = clipping
         bit = clip.norm is not None and clip.norm > clip.limit
         clipping.count += 1

@@ -4,6 +4,7 @@ from gradtight.audit.history import Loss, Repeat
 from gradtight.probe.events import Graph, Sketch
 
 _MOST_KEPT = 64
+_MOST_ORPHANS = 8192
 
 
 def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
@@ -11,6 +12,11 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     loss.reached |= owned
     loss.unblocked |= owned.difference(*graph.flat.values())
     loss.order |= graph.order
+    for opt, params in graph.after.items():
+        loss.after.setdefault(opt, set()).update(params)
+    if len(loss.solo) + len(loss.measuring) < _MOST_ORPHANS:
+        loss.solo |= graph.solo
+        loss.measuring |= graph.measuring
     loss.meetings |= graph.meetings
     loss.shares |= graph.shares
     loss.on_data |= graph.on_data

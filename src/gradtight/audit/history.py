@@ -34,6 +34,10 @@ class Loss:
     used: Counter[Opt] = field(default_factory=Counter)
     used_at_once: Counter[Opt] = field(default_factory=Counter)
     """Stepped on before any other backward."""
+    primed: Counter[Opt] = field(default_factory=Counter)
+    """That optimizer, and no other, was cleared between the last backward and this one, and nobody stepped."""
+    normed: bool = False
+    """The program has taken the norm of its gradient."""
     read: Counter[Opt] = field(default_factory=Counter)
     lost: dict[Opt, Losing] = field(default_factory=dict)
     nonzero: set[Opt] = field(default_factory=set)
@@ -41,11 +45,16 @@ class Loss:
     for_input: bool = False
     """The program has taken an input's gradient after it."""
     failed: bool = False
+    caller: int | None = None
+    """The line that tells it from another loss of the same name."""
     # The rest is known from close looks only.
     walked: int = 0
     traced: int = 0
     made: Site | None = None
     order: set[tuple[Opt, Opt]] = field(default_factory=set)
+    after: dict[Opt, set[Param]] = field(default_factory=dict)
+    solo: set[Param] = field(default_factory=set)
+    measuring: set[Param] = field(default_factory=set)
     meetings: set[Opts] = field(default_factory=set)
     shares: set[Site] = field(default_factory=set)
     sums: Counter[Site] = field(default_factory=Counter)
@@ -68,10 +77,10 @@ class Loss:
 
     @property
     def label(self) -> str:
-        return (
-            self.name
-            or f"the loss at line {(self.made if self.made and self.site.in_library else self.site).line.number}"
-        )
+        if self.name:
+            return f"{self.name} (line {self.caller})" if self.caller else self.name
+        site = self.made if self.made and self.site.in_library and self.made.line.user else self.site
+        return f"the loss at line {self.caller or site.line.number}"
 
     def passes_through(self, opt: Opt) -> bool:
         frozen = (params for cut, params in self.cuts.items() if cut.how == "frozen")
@@ -147,8 +156,9 @@ class Course:
     waiting: Counter[Loss] = field(default_factory=Counter)
     """The backward passes that have written its gradients since its last step."""
     longest_wait: int = 0
+    first_step: int = 0
     last_step: int = 0
-    """Counted in the steps of all optimizers."""
+    """Both counted in the steps of all optimizers."""
     norms: list[tuple[int, float]] = field(default_factory=list)
     norm_stride: int = 1
     non_finite: "NonFinite | None" = None
@@ -176,7 +186,8 @@ class Clipping:
     fresh: Opts
     spent: Opts
     """Whose gradients it covered after they had been stepped on."""
-    unowned: set[Param]
+    covered: set[Param]
+    """The parameters that had gradient."""
     by_norm: bool
     empty: bool
     count: int = 0
@@ -236,7 +247,7 @@ class History:
     schedules: dict[Schedule, Scheduling] = field(default_factory=dict)
     orphans: dict[Loss, Counter[Param]] = field(default_factory=dict)
     """How often each loss has written the gradient of a parameter that no optimizer had."""
-    read: set[Param] = field(default_factory=set)
+    read: Counter[Param] = field(default_factory=Counter)
     moved: Counter[Param] = field(default_factory=Counter)
     uses: dict[Param, Use] = field(default_factory=dict)
     epochs_begun: int = 0
@@ -248,6 +259,10 @@ class History:
         if opt not in self.courses:
             self.courses[opt] = Course()
         return self.courses[opt]
+
+    def taken(self, param: Param) -> bool:
+        """The program's own code keeps fetching its gradient."""
+        return self.read[param] > 1
 
     def by_hand(self, param: Param) -> bool:
         """The program updates it without an optimizer that the probes can see."""

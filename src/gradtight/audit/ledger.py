@@ -101,6 +101,7 @@ class Ledger:
                 course = self.history.course(opt)
                 course.cleared = event.site or course.cleared
                 course.clears += 1
+                self._steps.cleared.add(opt)
                 if deposit.loss and not (deposit.used_by or deposit.read):
                     self._lose(deposit.loss, opt, deposit.count, event.site)
                 if not any(opt in other.owners for other in self._deposits):
@@ -118,6 +119,11 @@ class Ledger:
     def _read(self, event: e.Read) -> None:
         if event.of_input and (loss := self._steps.last_loss):
             loss.for_input = loss.tapped = True
+        if event.norm_only:
+            for deposit in self._on(event.params):
+                if deposit.loss and not deposit.used_by:
+                    deposit.loss.normed = True
+            return
         self.history.read.update(event.params)
         for deposit in self._on(event.params):
             if deposit.loss and not (deposit.read or deposit.used_by):
@@ -134,7 +140,9 @@ class Ledger:
             if deposit.used_by:  # decayed on purpose, in place of clearing
                 deposit.loss, deposit.used_by = None, frozenset()
             net = max(deposit.scales, default=1.0) / deposit.divided
-            if event.factor > 2 or abs(math.log(event.factor * net)) < abs(math.log(net)) / 2:
+            if net != 1 and math.isclose(event.factor * net, 1, rel_tol=1e-3):
+                deposit.divided *= net
+            elif event.factor > 2 or abs(math.log(event.factor * net)) < abs(math.log(net)) / 2:
                 deposit.scales = frozenset()
 
     def _unscale(self, event: e.Unscale) -> None:

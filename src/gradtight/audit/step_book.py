@@ -16,6 +16,7 @@ _NORMS_KEPT = 256
 class StepBook:
     def __init__(self, history: History) -> None:
         self.last_loss: Loss | None = None
+        self.cleared: set[Opt] = set()
         self._history = history
         self._stepped: set[Opt] = set()
         """Since the last backward."""
@@ -38,7 +39,10 @@ class StepBook:
         if loss:
             self.last_loss = loss
             self._recent.add(loss)
+            if len(self.cleared) == 1 and not self._stepped:
+                loss.primed.update(self.cleared)
             self._stepped.clear()
+            self.cleared.clear()
         for opt in loss.writes if loss else frozenset().union(*{param.owners for param in params}):
             self._supplied[opt] |= self.params_of(opt) & params
             if loss:
@@ -86,6 +90,7 @@ class StepBook:
                 course.norm_stride *= 2
                 course.norms = course.norms[::2]
         course.steps += 1
+        course.first_step = course.first_step or self._history.steps
         course.skipped += step.skipped
         course.skipped_in_a_row = course.skipped_in_a_row + 1 if step.skipped else 0
         course.culprit = (step.culprit or course.culprit) if step.skipped else None

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from gradtight.audit.faults import Fault, natural, networks
@@ -13,29 +14,54 @@ from gradtight.audit.record import EventSeen, Finding, LossSeen, OptimizerSeen, 
 from gradtight.probe.events import Opt
 
 _MOST_SHOWN = 64
+_MOST_REMAKES = 3
 _LONGEST_ITERATION = 200
 
 
 def summarise(ledger: Ledger) -> Report:
     history = ledger.history
+    _tell_apart(list(history.losses.values())[:_MOST_SHOWN])
     faults, unchecked = judge(history)
     if history.overflowed:
         unchecked.append("optimizers, parameters or patterns beyond the first few thousand, or long let go of")
-    blamed = [fault.loss for fault in faults if fault.loss]
-    shown = dict.fromkeys([*[loss for loss in history.losses.values() if loss.writes][:_MOST_SHOWN], *blamed])
+    active = dict.fromkeys([*_without_remakes(history.courses), *(fault.opt for fault in faults if fault.opt)])
+    seen = [loss for loss in history.losses.values() if loss.writes and loss.writes <= active.keys()]
+    shown = dict.fromkeys([*seen[:_MOST_SHOWN], *(fault.loss for fault in faults if fault.loss)])
     ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
-    active = [pair for pair in history.courses.items() if pair[1].steps or pair[1].waiting]
     dozed = any(course.unexamined for course in history.courses.values())
     return Report(
         findings=distinct(_finding(fault, ids, dozed) for fault in faults),
         unchecked=unchecked,
-        optimizers=[_optimizer(opt, course) for opt, course in active[:_MOST_SHOWN]],
+        optimizers=[_optimizer(opt, history.course(opt)) for opt in active],
         losses=[_loss(loss, ids[loss]) for loss in shown],
         iteration=[
             EventSeen(kind, locate(site, kind) if site else None, _names(opts), ids.get(loss) if loss else None)
             for kind, site, opts, loss in ledger.timeline.iteration()[:_LONGEST_ITERATION]
         ],
     )
+
+
+def _tell_apart(losses: list[Loss]) -> None:
+    """Losses that pass through one helper all have its name for them, and differ in the line that calls it."""
+    namesakes: dict[object, list[Loss]] = defaultdict(list)
+    for loss in losses:
+        namesakes[loss.name or loss.site.line].append(loss)
+    for group in namesakes.values():
+        for loss in group:
+            own = (line for line in loss.site.lines if any(line not in other.site.lines for other in group))
+            loss.caller = next((line.number for line in own if line.user), None)
+
+
+def _without_remakes(courses: dict[Opt, Course]) -> list[Opt]:
+    """An inner loop may make its optimizer anew each time. The first few stand for the rest."""
+    made: Counter[object] = Counter()
+    shown = []
+    for opt, course in courses.items():
+        key = opt.made, opt.name.partition("#")[0]
+        made[key] += 1
+        if (course.steps or course.waiting) and made[key] <= _MOST_REMAKES:
+            shown.append(opt)
+    return shown[:_MOST_SHOWN]
 
 
 def distinct(findings: Iterable[Finding]) -> list[Finding]:

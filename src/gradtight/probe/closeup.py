@@ -1,7 +1,6 @@
-"""A close look: the forward is traced, each backward's graph is walked, and weights are compared."""
+"""A close look: the forward is traced, each backward's graph is walked."""
 
-import math
-import threading
+import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -12,40 +11,47 @@ from torch import Tensor, nn
 from gradtight.probe.attention import Attention
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.calls import watch_calls
-from gradtight.probe.events import Event, Forward, Graph, Move, Opt, Read
+from gradtight.probe.events import Event, Forward, Graph, Move, Read
 from gradtight.probe.flows import merged
+from gradtight.probe.gradients import Gradients
 from gradtight.probe.graph import Walk
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.names import Names
 from gradtight.probe.operations import SCALED, Operations, tensors_in
+from gradtight.probe.peeks import Peek, peek
 from gradtight.probe.reach import reach
 from gradtight.probe.registry import Owner, Registry, Slot
 from gradtight.probe.sites import Site, call_site
-from gradtight.probe.stale import Change, find_stale, now
+from gradtight.probe.stale import find_stale, now
 from gradtight.probe.terms import behind, find_sums, find_terms
 from gradtight.probe.tracer import Tracer
-from gradtight.probe.values import address, fingerprint
+from gradtight.probe.weights import Weights
 
-_MOST_CHANGES = 256
+_MOST_SITES = 256
 _DERIVATIVES_TRACED = 4
 
 
 class CloseUp:
-    def __init__(self, hooks: Hooks, registry: Registry, attention: Attention, emit: Callable[[Event], object]) -> None:
+    def __init__(
+        self,
+        hooks: Hooks,
+        registry: Registry,
+        gradients: Gradients,
+        attention: Attention,
+        emit: Callable[[Event], object],
+    ) -> None:
         self.depth, self._calls = watch_calls(hooks, self._called, self._returned)
         self.operations = Operations(registry, lambda: self.depth.inside)
-        self.tracer = Tracer(hooks, self._saw, self._editing)
+        self._weights = Weights(registry)
+        self.tracer = Tracer(hooks, self._saw, self._weights.editing)
         self._networks: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._registry = registry
+        self._gradients = gradients
         self._attention = attention
         self._emit = emit
         self._since = 0
         self._tapped = False
         self._derivatives: Counter[Site] = Counter()
-        self._changes: dict[Opt | Site, Change] = {}
-        self._edits: dict[Slot, float] = {}
-        """The weights before their first edit by hand since the last step."""
-        self._trained: dict[int, Slot] = {}
 
     @property
     def tracing(self) -> bool:
@@ -70,28 +76,24 @@ class CloseUp:
             self._since = now()
         elif self.tracer.wanted and not wanted:
             self.operations.flows.clear()
-            self._trained.clear()
         self.tracer.wanted = wanted
         # A compiled function would be compiled again if modules were called in another way.
         self._calls.switch(on=self._attention.close or bool(self.tracer.compiled))
         self.tracer.resume()
 
     def stepped(self, owner: Owner, slots: list[Slot], site: Site) -> None:
-        self._changed(owner.opt, slots, site)
-        for slot in () if self._attention.dozing else slots:
-            slot.stepped = True
+        self._weights.stepped(owner.opt, slots, site, closely=self._attention.close or self.tracer.wanted)
         if self.tracer.wanted:
-            self._edits.clear()
             self.operations.flows.expire(owner.mask)
-            self._trained.update((address(slot.tensor()), slot) for slot in slots)
 
     def describe(self, walk: Walk, call: BackwardCall) -> Graph:
         self.flush()
         self._calls.switch(on=True)
         graph = walk.describe(call.site)
-        graph.stale = find_stale(walk, list(self._changes.values()))
+        graph.stale = find_stale(walk, list(self._weights.changes.values()))
         graph.tapped |= self._tapped
         whole = all(age >= self._since for age in walk.age.values() if age >= 0)
+        graph.measuring = self.operations.take_measuring()
         graph.traced = whole and self.tracing
         if self.tracing:
             flow = merged(map(self.operations.flows.of, call.losses))
@@ -102,12 +104,14 @@ class CloseUp:
         self.operations.flows.forget_numbers()
         self._tapped = False
         self.tracer.renew()
+        if moved := self._weights.moved():
+            self._emit(Move(moved))
         return graph
 
     def differentiated(self, outputs: Sequence[Any], result: Any) -> None:
         """A penalty that comes every so many steps can change nothing in the graph, so its first few are traced."""
         site = call_site()
-        if self._derivatives[site] < _DERIVATIVES_TRACED and len(self._derivatives) < _MOST_CHANGES:
+        if self._derivatives[site] < _DERIVATIVES_TRACED and len(self._derivatives) < _MOST_SITES:
             self._derivatives[site] += 1
             self._attention.news()
             if not self.tracer.wanted:
@@ -118,24 +122,6 @@ class CloseUp:
         if used := self.operations.used:
             self.operations.used = {}
             self._emit(Forward(used, self._registry.params(returned), site))
-
-    def compare_weights(self) -> None:
-        """Find weights that move though no optimizer steps them: averages, targets, updates by hand."""
-        moved = []
-        firsts: dict[tuple[float, tuple[int, ...]], list[Slot]] = {}
-        for slot in self._registry.slots.values():
-            tensor = slot.tensor()
-            if not slot.stepped and tensor is not None and tensor.requires_grad:
-                before, slot.weight = slot.weight, fingerprint(tensor)
-                if before is None and slot.weight and tensor.ndim > 1:
-                    firsts.setdefault((slot.weight, slot.param.shape), []).append(slot)
-                elif before is not None and repr(before) != repr(slot.weight):
-                    moved.append(slot.param)
-        for twins in firsts.values():
-            for slot in twins if len(twins) > 1 else ():
-                slot.param.origin = "given"
-        if moved:
-            self._emit(Move(frozenset(moved)))
 
     def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._registry.refresh()
@@ -157,35 +143,10 @@ class CloseUp:
     def _saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         if name == "grad" and isinstance(result, Tensor):
             slot = self._registry.find(args[0])
-            if slot and slot.opaque:
-                slot.read = slot.always_read = True
+            if slot and slot.opaque and not self._gradients.busy:
+                # The program's frame lies past `Hooks.run` and the mode.
+                slot.always_read |= peek(sys._getframe(3)) is Peek.READ
+                slot.read |= slot.always_read
             elif slot is None and not isinstance(args[0], nn.Parameter):
                 self._emit(Read(frozenset(), of_input=True))
         self.operations.saw(name, args, kwargs, result)
-
-    def _editing(self, target: Any) -> Callable[[], None] | None:
-        """torch checks no version where a weight is edited through `.data`."""
-        slot = self._trained.get(address(target) or -1) if isinstance(target, Tensor) else None
-        if slot is None or slot.tensor() is None or address(slot.tensor()) != address(target):
-            return None
-        before = fingerprint(slot.tensor())
-
-        def edited() -> None:
-            after = fingerprint(slot.tensor())
-            if repr(after) == repr(before):
-                return
-            site, original = call_site(), self._edits.setdefault(slot, before)
-            if math.isclose(after, original, rel_tol=1e-6) and original != before:  # put back as it was
-                for change in self._changes.values():
-                    change.slots = [other for other in change.slots if change.by or other is not slot]
-            else:
-                known = self._changes.get(site)
-                self._changed(site, [*(known.slots if known and known.age == now() else ()), slot], site)
-
-        return edited
-
-    def _changed(self, key: Opt | Site, slots: list[Slot], site: Site) -> None:
-        if len(self._changes) >= _MOST_CHANGES:
-            self._changes.clear()
-        by = key if isinstance(key, Opt) else None
-        self._changes[key] = Change(slots, site, by, now(), threading.get_ident())

@@ -17,6 +17,8 @@ class Param:
     """A module holds it in a plain container, where `parameters()` does not look."""
     evaluating: bool = False
     """Its module is in eval mode."""
+    thawed: bool = False
+    """It was frozen when the optimizers were made."""
     owners: frozenset["Opt"] = frozenset()
 
 
@@ -79,6 +81,12 @@ class Graph:
     reached: Params = frozenset()
     order: frozenset[tuple[Opt, Opt]] = frozenset()
     """Pairs where the second's weights are applied to what the first's have computed."""
+    after: dict[Opt, Params] = field(default_factory=dict)
+    """Those weights, by the first optimizer."""
+    solo: Params = frozenset()
+    """Parameters of no optimizer that have a term to themselves."""
+    measuring: Params = frozenset()
+    """Parameters of no optimizer that were applied both to a trained network's output and to plain data."""
     meetings: frozenset[frozenset[Opt]] = frozenset()
     """Pairs whose networks run side by side, and whose outputs meet inside one term."""
     shares: frozenset[Site] = frozenset()
@@ -153,6 +161,7 @@ class Read:
     """The program's own code has looked at these gradients, and may have kept a copy."""
 
     params: Params
+    norm_only: bool = False
     of_input: bool = False
     """It was the gradient of a tensor that no optimizer has."""
 

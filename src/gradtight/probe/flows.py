@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradtight.probe.events import Cut
 from gradtight.probe.nodes import Node, edges, is_leaf
-from gradtight.probe.values import is_round
+from gradtight.probe.values import address, is_round
 
 _MOST_CUTS = 12
 _MOST_SOURCES = 32
@@ -82,11 +82,18 @@ class Flows:
             self._totals[cut] = total + value, merged([earlier, flow])
             self._numbers.append((value, flow))
         elif type(value).__module__ == "numpy":
-            self._arrays = merged([self._arrays, flow])
+            self._arrays = flow
+
+    def of_array(self, tensor: Tensor) -> Flow:
+        """`from_numpy` passes no function mode, but its result's storage is borrowed, and so cannot be resized."""
+        borrowed = self._arrays and not tensor.requires_grad and address(tensor) and tensor.is_floating_point()
+        return self._arrays if borrowed and not tensor.untyped_storage().resizable() else {}
 
     def of_number(self, number: Any) -> Flow:
         """The flow of a number that is one which left torch, or a sum of those, times a round weight."""
-        from_numpy = type(number).__module__ == "numpy" and number.size == 1 and number.dtype.kind == "f"
+        from_numpy = type(number).__module__ == "numpy" and hasattr(number, "dtype") and number.dtype.kind == "f"
+        if from_numpy and number.size != 1:
+            return self._arrays
         if not (from_numpy or isinstance(number, float)) or not (self._numbers or self._arrays):
             return {}
         value = number.item() if from_numpy else number
@@ -104,6 +111,7 @@ class Flows:
 
     def expire(self, mask: int) -> None:
         """After a step, a value from the old weights is a constant by right, as PPO's old policy is."""
+        self._arrays = {}
         for flow in {id(flow): flow for _, flow in list(self._flows.values())}.values():
             for cut, behind in list(flow.items()):
                 if behind.mask & mask:

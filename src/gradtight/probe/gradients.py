@@ -46,6 +46,7 @@ class Gradients:
         self._registry = registry
         self._emit = emit
         self._touched: dict[Slot, None] = {}
+        self._normed: set[Slot] = set()
         self._site: Site | None = None
         registry.on_new = self._adopt
         self._patch = hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
@@ -136,6 +137,8 @@ class Gradients:
             if slot not in self._touched and slot.mark is None:
                 slot.mark = extremes(gradient)
             slot.read |= intent is Peek.READ
+            if intent is Peek.NORM:
+                self._normed.add(slot)
             self._touch(slot, clearing=intent is Peek.WIPE)
 
     def _assigned(self, parameter: nn.Parameter) -> None:
@@ -157,6 +160,9 @@ class Gradients:
         rewritten = any(factor is None or factor < 0 for factor in factors.values())
         cleared = _where(factors, lambda factor: factor == 0)
         changed = _where(factors, lambda factor: factor not in (0, 1))
+        if self._normed:
+            self._emit(Read(params_of(self._normed), norm_only=True))
+            self._normed.clear()
         if read:
             self._emit(Read(read))
         if gone := cleared | changed if rewritten else cleared:
@@ -177,7 +183,7 @@ class Gradients:
             return 1.0 if had is None else 0.0
         if had is None or (assigned and not read):
             return None
-        if now == (0, 0):
+        if now == (0, 0) and (assigned or self._site or before != now):
             return None if assigned else 0.0
         factor = None if before is None else _ratio(before, now)
         if factor != 1 and not (read or assigned or slot.opaque):

@@ -3,13 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import reduce
+from operator import or_
 
 from torch import Tensor, nn
 
 from gradtight.probe.events import Cut, Graph, Opt
 from gradtight.probe.nodes import SITE, SUMS, TAPPED, Node, is_layer, is_leaf, is_linear, operation, saved
 from gradtight.probe.reach import inputs_first, own_bits
-from gradtight.probe.registry import INPUT, Registry
+from gradtight.probe.registry import HIDDEN, INPUT, Registry
 from gradtight.probe.sites import Site
 
 _WALKED = "gradtight.walked"
@@ -40,18 +42,19 @@ class Walk:
             # own threads make a double backward's nodes, so a node counts as no older than its inputs.
             own = -1 if is_leaf(node) else node._sequence_nr()
             self.age[node] = max(own, max((self.age[child] for child in children), default=-1))
-        self.mask = 0
-        for root in self.roots:
-            self.mask |= self.reach[root]
+        self.mask = _union(self.reach[root] for root in self.roots)
         self.spine = self._spine()
         """The nodes that the loss is a weighted sum of."""
 
     def describe(self, site: Site) -> Graph:
         owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
         few = len(owners) <= _MOST_OPTIMIZERS
+        after = self._after(owners) if few and len(owners) > 1 else {}
         return Graph(
             reached=self.registry.params(self.mask),
-            order=frozenset(self._order(owners)) if few and len(owners) > 1 else frozenset(),
+            order=frozenset(after),
+            after={a: self.registry.params(_union(m for (b, _), m in after.items() if b is a)) for a, _ in after},
+            solo=self.registry.params(self._solo(_union(owners.values()))),
             meetings=frozenset(self._meetings(owners)) if few and len(owners) > 1 else frozenset(),
             shares=self._shares(site),
             on_data=not self.weights.issuperset(self.roots),
@@ -92,20 +95,22 @@ class Walk:
                 found |= {frozenset({a, b}) for a in sides[0] - sides[1] for b in sides[1] - sides[0]}
         return found
 
-    def _order(self, owners: dict[Opt, int]) -> set[tuple[Opt, Opt]]:
-        pairs = set()
+    def _after(self, owners: dict[Opt, int]) -> dict[tuple[Opt, Opt], int]:
+        """For two optimizers, the second's weights that are applied to what the first's alone have computed."""
+        found: dict[tuple[Opt, Opt], int] = defaultdict(int)
         for node, children in self.edges.items():
             if len(children) > 1 and node not in self.weights and operation(node) not in SUMS:
-                weights = data = 0
-                for child in children:
-                    if child in self.weights:
-                        weights |= self.reach[child]
-                    else:
-                        data |= self.reach[child]
-                if weights and data:
-                    first = [opt for opt, mask in owners.items() if mask & data and not mask & weights]
-                    pairs |= {(a, b) for a in first for b, mask in owners.items() if mask & weights}
-        return pairs
+                weights = _union(self.reach[child] for child in children if child in self.weights)
+                data = _union(self.reach[child] for child in children if child not in self.weights)
+                for second, held in owners.items():
+                    for first, mask in owners.items() if held & weights else ():
+                        if mask & data & ~held and (not mask & weights or not held & ~mask):
+                            found[first, second] |= held & weights
+        return found
+
+    def _solo(self, owned: int) -> int:
+        terms = (node for node in self.spine if not is_linear(node) and node not in self.weights)
+        return _union(self.reach[node] for node in terms if not self.reach[node] & (owned | INPUT | HIDDEN))
 
     def _flat(self, site: Site) -> dict[Cut, int]:
         flat = [node for node in self.edges if operation(node) in _FLAT]
@@ -126,6 +131,10 @@ class Walk:
                     if child is not None:
                         work[frozenset(o for o, mask in owners.items() if mask & self.reach[child])] += count
         return dict(work)
+
+
+def _union(masks: Iterable[int]) -> int:
+    return reduce(or_, masks, 0)
 
 
 def _weighs_elements(node: Node) -> bool:

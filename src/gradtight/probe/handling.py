@@ -32,6 +32,7 @@ class Handling:
         self._passes = passes
         self._attention = attention
         self._emit = emit
+        self._was_busy = False
         self._clipped: list[Slot] | None = None
         watch_clips(hooks, self)
         hooks.around(Optimizer, "zero_grad", self._clear_begin, self._clear_end)
@@ -64,11 +65,11 @@ class Handling:
 
     def _take(self, slots: list[Slot]) -> list[Slot]:
         self._passes.catch_up(slots)
-        self._gradients.busy = True
+        self._was_busy, self._gradients.busy = self._gradients.busy, True
         return slots
 
     def _release(self, slots: list[Slot], *_: object) -> None:
-        self._gradients.busy = False
+        self._gradients.busy = self._was_busy
         self._gradients.accept(slots)
 
     def _clear_begin(self, holder: Optimizer | nn.Module, *_: Any, **__: Any) -> tuple[list[Slot], Site] | None:

@@ -19,6 +19,7 @@ _DEPTH = 4
 _WIDEST = 2000
 _ITEMS = 64
 _ATOMS = (str, int, float, bool, type(None), FunctionType, ModuleType)
+_PRIVATE = re.compile(r"\._\w+$")
 _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
@@ -34,17 +35,19 @@ class Names:
         self._loose: dict[int, str] = {}
         self.unregistered: set[int] = set()
         """Ids of parameters that a module holds in a plain container, where `parameters()` misses them."""
-        self._losses: dict[int, str] = {}
-        self._author = "user"
+        self._nodes: dict[int, str] = {}
         self.in_modules: set[int] = set()
+        self.frozen: set[int] = set()
         self.evaluating: set[int] = set()
         """Ids of parameters whose module is in eval mode."""
         stack = frames()[::-1]
-        for author in ("user", "library"):
-            self._author = author
-            found = [f for f in stack if author_of(f.f_code.co_filename) == author]
-            # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
-            self._search([pair for f in (found if author == "user" else found[::-1]) for pair in _variables(f)])
+        # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
+        users = [pair for f in stack if author_of(f.f_code.co_filename) == "user" for pair in _variables(f)]
+        others = [pair for f in stack[::-1] if author_of(f.f_code.co_filename) == "library" for pair in _variables(f)]
+        self._search(users, private=False)
+        self._losses = dict(self._nodes)
+        self._search([pair for pair in others if pair[0] == "self"], private=True)
+        self._search(others + users, private=True)
         for module in modules:
             self._name_module(type(module).__name__, module)
 
@@ -60,7 +63,7 @@ class Names:
             node = edges(node)[0] if is_linear(node) and len(edges(node)) == 1 else None
         return None if node is None else self._losses[node._sequence_nr()]
 
-    def _search(self, level: list[tuple[str, Any]]) -> None:
+    def _search(self, level: list[tuple[str, Any]], private: bool) -> None:
         seen: set[int] = set()
         for _ in range(_DEPTH):
             deeper = []
@@ -68,7 +71,7 @@ class Names:
                 if id(value) not in seen:
                     seen.add(id(value))
                     self._name(name, value)
-                    deeper += [part for part in _parts(name, value) if type(part[1]) not in _ATOMS]
+                    deeper += [part for part in _parts(name, value, private) if type(part[1]) not in _ATOMS]
             level = deeper[:_WIDEST]
 
     def _name(self, name: str, value: Any) -> None:
@@ -78,10 +81,10 @@ class Names:
             self._name_module(name, value)
         elif issubclass(kind, Tensor):
             self._loose.setdefault(id(value), name)
-            if self._author == "user" and value.numel() == 1 and (node := value.grad_fn):
-                self._losses.setdefault(node._sequence_nr(), name)
+            if value.numel() == 1 and (node := value.grad_fn):
+                self._nodes.setdefault(node._sequence_nr(), name)
         elif issubclass(kind, Optimizer):
-            self._name_optimizer(name, value)
+            self._name_optimizer(_PRIVATE.sub("", name), value)
 
     def _name_optimizer(self, name: str, optimizer: Optimizer) -> None:
         if id(optimizer) not in self._names:
@@ -99,6 +102,8 @@ class Names:
                 if parameter is not None and id(parameter) not in self._names:
                     self._names[id(parameter)] = _WRAPPERS.sub("", f"{path}.{key}").removeprefix("self.")
                     self.in_modules.add(id(parameter))
+                    if not parameter.requires_grad:
+                        self.frozen.add(id(parameter))
                     if not module.training:
                         self.evaluating.add(id(parameter))
                     if not registered:
@@ -133,7 +138,7 @@ def _items(name: str, value: Any) -> Iterator[tuple[str, Any]]:
                 yield f"{name}[{key!r}]", item
 
 
-def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
+def _parts(name: str, value: Any, private: bool) -> list[tuple[str, Any]]:
     """What a container or an object holds, read without running any of the program's code."""
     kind = type(value)
     if issubclass(kind, list | tuple | dict):
@@ -144,4 +149,5 @@ def _parts(name: str, value: Any) -> list[tuple[str, Any]]:
         attributes = object.__getattribute__(value, "__dict__")
     except AttributeError:
         return []
-    return [(f"{name}.{key}", item) for key, item in attributes.items() if not str(key).startswith("_")]
+    hidden = "__" if private and not issubclass(kind, nn.Module) else "_"
+    return [(f"{name}.{key}", item) for key, item in attributes.items() if not str(key).startswith(hidden)]

@@ -12,10 +12,11 @@ from torch.optim.lr_scheduler import LRScheduler
 from gradtight.probe.attention import Attention
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.closeup import CloseUp
-from gradtight.probe.events import Event, Wake
+from gradtight.probe.events import Clip, Event, Read, Wake
 from gradtight.probe.gradients import Gradients
 from gradtight.probe.handling import Handling
 from gradtight.probe.hooks import Hooks
+from gradtight.probe.names import Names
 from gradtight.probe.origins import Origins
 from gradtight.probe.passes import Passes
 from gradtight.probe.registry import Registry
@@ -26,6 +27,7 @@ from gradtight.probe.steps import watch_steps
 from gradtight.probe.updates import Updates
 
 _MOST_ERRORS = 8
+_SEARCHES = 4
 _SHARDED = "the graph of sharded parameters, and so dead-term, stale-graph, stale-cast, rank-drift and some leaks"
 
 
@@ -41,9 +43,9 @@ class Observer:
         emit = self._emit
         hooks = self._hooks = Hooks(self._failed)
         registry = self._registry = Registry(Origins(hooks, lambda: self._closeup.depth.inside), emit)
-        closeup = CloseUp(hooks, registry, self.attention, emit)
-        self._closeup: CloseUp = closeup
         gradients = self._gradients = Gradients(hooks, registry, emit)
+        closeup = CloseUp(hooks, registry, gradients, self.attention, emit)
+        self._closeup: CloseUp = closeup
         passes = Passes(hooks, registry, gradients, closeup, self.attention, emit)
         self.replicas = Replicas(hooks)
         self._updates = Updates(registry, gradients, closeup, passes, self.replicas, self.attention, emit, self._count)
@@ -72,8 +74,9 @@ class Observer:
         ]
 
     def _adopt(self) -> None:
-        found = [thing for thing in gc.get_objects() if issubclass(type(thing), Optimizer | LRScheduler)]
-        for thing in found:
+        things = gc.get_objects()
+        kinds = {kind for kind in set(map(type, things)) if issubclass(kind, Optimizer | LRScheduler)}
+        for thing in [thing for thing in things if type(thing) in kinds] if kinds else ():
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self._registry.expect(thing, None)
             elif isinstance(thing, LRScheduler) and "optimizer" in vars(thing):
@@ -83,6 +86,8 @@ class Observer:
     def _optimizer_made(self, optimizer: Optimizer, _: object, error: BaseException | None) -> None:
         if error is None:
             self._registry.expect(optimizer, call_site())
+            if not self.steps and len(self._registry.frozen_at) < _SEARCHES:
+                self._registry.frozen_at.append(Names().frozen)
             self._closeup.tracer.guard_compiler()
 
     def _let_go(self, *tensors: torch.Tensor) -> list[Callable[[], None]]:
@@ -92,7 +97,8 @@ class Observer:
         return [self._registry.let_go(tensor) for tensor in tensors]
 
     def _emit(self, event: Event) -> None:
-        if self._updates.pending:
+        # An optimizer that clips inside its `step` does so before it uses the gradient.
+        if self._updates.pending and not isinstance(event, Clip | Read):
             self._updates.flush()
         if self._sink(event):
             self.attention.news()

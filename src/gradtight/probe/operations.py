@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtight.probe.backwards import scales_of
-from gradtight.probe.events import Culprit, Cut, Param
+from gradtight.probe.events import Culprit, Cut, Param, Params
 from gradtight.probe.flows import Behind, Flow, Flows, merged, sources_of
 from gradtight.probe.nodes import OPERANDS, SITE, TAPPED, Node
 from gradtight.probe.reach import reach
@@ -50,6 +50,7 @@ class Operations:
         """Of the last `autograd.grad` on a scaled loss."""
         self._registry = registry
         self._in_module = in_module
+        self._orphans: tuple[set[Param], set[Param]] = set(), set()
         self._no_grad: Site | None = None
 
     def saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
@@ -86,12 +87,10 @@ class Operations:
             if name in _ADDS or name in _SUBTRACTS:
                 node.metadata[OPERANDS] = self._operands(name, args, outputs[0])
         if self._in_module() or (node and len(inputs) > 1):
-            for tensor in inputs:
-                if (slot := self._registry.find(tensor)) and slot.param not in self.used:
-                    self.used[slot.param] = call_site()
+            self._note_uses(inputs)
         kept = node is not None or any(output.requires_grad and output is inputs[0] for output in outputs[:1] if inputs)
         flow = self._rescaled(name, args, self._flow(name, inputs, cut=not kept), inputs, kept)
-        if name in _ADDS or name in _SUBTRACTS:
+        if name in _ADDS or name in _SUBTRACTS or name == "mul":
             flow = merged([flow, *map(self.flows.of_number, args[:2])])
         for output in outputs:
             if not isinstance(output, nn.Parameter):
@@ -99,8 +98,23 @@ class Operations:
         if self.culprit is None and _CAN_FAIL.search(name) and outputs[0].is_floating_point():
             self._check(name, inputs, outputs[0])
 
+    def _note_uses(self, inputs: list[Tensor]) -> None:
+        slots = [slot for slot in map(self._registry.find, inputs) if slot]
+        for slot in slots:
+            if slot.param not in self.used:
+                self.used[slot.param] = call_site()
+        if (orphans := [slot.param for slot in slots if not slot.param.owners]) and len(slots) < len(inputs):
+            masks = [self._live(tensor) for tensor in inputs]
+            on_output = any(mask & owner.mask for mask in masks for owner in self._registry.owners.values())
+            self._orphans[on_output].update(orphans)
+
+    def take_measuring(self) -> Params:
+        on_data, on_output = self._orphans
+        self._orphans = set(), set()
+        return frozenset(on_data & on_output)
+
     def _flow(self, name: str, inputs: list[Tensor], cut: bool) -> Flow:
-        flows = [self.flows.of(tensor) for tensor in inputs]
+        flows = [self.flows.of(tensor) or self.flows.of_array(tensor) for tensor in inputs]
         for tensor in inputs:
             if tensor.requires_grad:
                 if cut and (mask := self._live(tensor)):

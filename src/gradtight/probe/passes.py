@@ -15,10 +15,13 @@ from gradtight.probe.nodes import operation
 from gradtight.probe.reach import inputs_first
 from gradtight.probe.registry import Registry, Slot, params_of
 from gradtight.probe.sites import Site
+from gradtight.probe.stale import now
 from gradtight.probe.values import is_finite, sample
 
 _MOST_SITES = 1024
 _MOST_TRIPWIRES = 64
+# A graph of more sizes than this follows its data, and its size tells nothing.
+_MOST_SIZES = 8
 
 
 class Passes:
@@ -38,6 +41,8 @@ class Passes:
         self._attention = attention
         self._emit = emit
         self._names: dict[Site, str | None] = {}
+        self._sizes: dict[Site, set[int]] = {}
+        self._age = 0
         self._singular: dict[Site, list[tuple[str, Site | None]]] = {}
         self.running: BackwardCall | None = None
         self.last_risk = -1
@@ -51,6 +56,7 @@ class Passes:
         self._gradients.busy = False
         self._registry.refresh()
         self._attention.restless |= call.scale != 1
+        self._note_size(call.site)
         empty = [(t := slot.tensor()) is None or gradient_of(t) is None for slot in self._registry.slots.values()]
         walk = None if self._attention.skips((call.site, sum(empty))) else self._examine(call)
         self.running = call
@@ -59,6 +65,16 @@ class Passes:
         self._evidence.append((finite, forward, tripwire))
         if tripwire or not finite:
             self.last_risk = self._attention.passes
+
+    def _note_size(self, site: Site) -> None:
+        """A thaw, a detach or a new term shows in the number of nodes made since the last backward."""
+        size, self._age = now() - self._age, now()
+        sizes = self._sizes.get(site)
+        if sizes is None and len(self._sizes) < _MOST_SITES:
+            self._sizes[site] = {size}
+        elif sizes and size not in sizes and len(sizes) < _MOST_SIZES:
+            sizes.add(size)
+            self._attention.news()
 
     def _examine(self, call: BackwardCall) -> Walk | None:
         registry = self._registry
@@ -77,7 +93,6 @@ class Passes:
         if walk:
             self._graph = self._closeup.describe(walk, call)
             self._before = _sketch(registry.slots_in(walk.mask))
-            self._closeup.compare_weights()
         return walk
 
     def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:

@@ -5,6 +5,7 @@ from enum import Enum
 from itertools import islice
 from types import CodeType, FrameType
 
+_ALIASES = frozenset({"data", "detach"})
 _WIPES = frozenset({"zero_", "fill_", "detach_", "requires_grad_"})
 _METADATA = frozenset({"shape", "dtype", "device", "is_sparse", "layout", "grad_fn", "requires_grad", "size"})
 _KEPT = 10_000
@@ -13,6 +14,7 @@ _KEPT = 10_000
 class Peek(Enum):
     TEST = "asks whether there is one, or what kind"
     WIPE = "clears it"
+    NORM = "takes its norm, as logging does"
     READ = "may do anything"
 
 
@@ -31,18 +33,19 @@ def peek(frame: FrameType) -> Peek:
 
 
 def _classify(code: CodeType, offset: int) -> Peek:
-    later = (i for i in dis.get_instructions(code) if i.offset > offset and i.opname != "EXTENDED_ARG")
-    following = list(islice(later, 3))
-    if following and _attribute(following[0]) == "data":
-        del following[0]
+    later = (i for i in dis.get_instructions(code) if i.offset > offset and i.opname not in ("EXTENDED_ARG", "PRECALL"))
+    following = list(islice(later, 6))
+    while following and _attribute(following[0]) in _ALIASES:
+        del following[: 2 if _attribute(following[0]) == "detach" else 1]
     if not following:
         return Peek.READ
-    first = following[0]
-    if first.opname.endswith("_NONE") or _attribute(first) in _METADATA:
+    first, name = following[0], _attribute(following[0])
+    is_none = first.opname == "LOAD_CONST" and first.argval is None and any(i.opname == "IS_OP" for i in following[1:2])
+    if is_none or first.opname.endswith("_NONE") or name in _METADATA:
         return Peek.TEST
-    if first.opname == "LOAD_CONST" and first.argval is None and following[1].opname == "IS_OP":
-        return Peek.TEST
-    return Peek.WIPE if _attribute(first) in _WIPES else Peek.READ
+    if name == "norm":
+        return Peek.NORM
+    return Peek.WIPE if name in _WIPES else Peek.READ
 
 
 def _attribute(instruction: dis.Instruction) -> str | None:

@@ -65,6 +65,8 @@ class Registry:
     def __init__(self, origins: Origins, emit: Callable[[Event], object]) -> None:
         self.slots: dict[int, Slot] = {}
         self.owners: dict[int, Owner] = {}
+        self.frozen_at: list[set[int]] = []
+        """The ids of the parameters that were frozen when each of the first optimizers was made."""
         self.on_new: Callable[[Slot], object] = lambda slot: None
         self._origins = origins
         self._emit = emit
@@ -173,6 +175,7 @@ class Registry:
     def _describe(self, param: Param, tensor: Any, names: Names) -> None:
         param.name, param.shape = names.of(tensor) or param.name, tuple(tensor.size())
         param.unregistered = id(tensor) in names.unregistered
+        param.thawed = any(id(tensor) in frozen for frozen in self.frozen_at)
         param.evaluating = id(tensor) in names.evaluating
         if origin := self._origins.of(tensor):
             param.origin, param.made = origin

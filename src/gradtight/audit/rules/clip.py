@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.history import Clipping, History, Opts
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Opt
+from gradtight.probe.events import Opt, Param
 from gradtight.probe.sites import Site
 
 _FEWEST = 2
@@ -33,12 +33,12 @@ def _useless(history: History, clipping: Clipping) -> Fault | None:
             fix = f"move the clip before {opt.name}.step()"
             return _fault(history, clipping, opt, count, "is clipped after its step has used it", "too late", fix)
     for opt, count in clipping.missed.most_common(1):
-        if count < _FEWEST or clipping.early or not history.read.isdisjoint(clipping.unowned):
+        if count < _FEWEST or clipping.early or _taken_by_hand(history, clipping):
             return None
         if opt in clipping.given:
             remark, fix = "runs before there is a gradient", "move the clip between the backward and the step"
-        elif clipping.given or clipping.unowned:
-            others = clipping.unowned.union(*(other.params for other in clipping.given))
+        elif clipping.given or clipping.covered:
+            others = clipping.covered.union(*(other.params for other in clipping.given))
             remark, fix = f"covers {named(others)} instead", f"clip {named(opt.params)}"
         else:
             remark = "is given no parameters"
@@ -68,9 +68,9 @@ def _foreign(history: History, clipping: Clipping) -> Fault | None:
     if not (clipping.by_norm and clipping.served):
         return None
     opt, count = clipping.served.most_common(1)[0]
-    others = (clipping.fresh | clipping.spent) - clipping.served.keys()
-    params = (clipping.unowned - history.read).union(*(other.params for other in others))
-    params = params.difference(*(served.params for served in clipping.served))
+    params = clipping.covered.difference(
+        _taken_by_hand(history, clipping), *(served.params for served in clipping.served)
+    )
     if count < _FEWEST or not params:
         return None
     what = f"is clipped by a norm that includes {named(params)}"
@@ -79,6 +79,12 @@ def _foreign(history: History, clipping: Clipping) -> Fault | None:
     fault = _fault(history, clipping, opt, count, what, remark, f"clip only {named(opt.params)} here", severity)
     fault.params = params
     return fault
+
+
+def _taken_by_hand(history: History, clipping: Clipping) -> set[Param]:
+    """Such as a model's gradients, which are copied to the master weights that the optimizer has."""
+    owned = {param for opt in history.courses for param in opt.params}
+    return {param for param in clipping.covered - owned if history.taken(param) or history.by_hand(param)}
 
 
 def _fault(

@@ -27,7 +27,7 @@ def _dead(history: History, term: Term, served: Opts) -> dict[Cut, Params]:
     """The cuts that keep the term from the optimizers which its loss serves, if it helps none of them."""
     mine = {param for opt in served for param in opt.params}
     # Gradient that the program takes by hand, as FSDP does from gathered weights, may well be put to use.
-    if not mine.isdisjoint(term.live) or not history.read.isdisjoint(p for p in term.live if not p.owners):
+    if not mine.isdisjoint(term.live) or any(history.taken(p) for p in term.live if not p.owners):
         return {}
     dead = {cut: params & mine for cut, params in term.dead.items() if not mine.isdisjoint(params)}
     if term.doubtful:
@@ -41,7 +41,9 @@ def _dead(history: History, term: Term, served: Opts) -> dict[Cut, Params]:
 def _whole(history: History, loss: Loss) -> Iterator[Fault]:
     """A term with a backward of its own, all of which falls on networks that other losses train."""
     fed = {opt for other in history.losses.values() for opt in other.feeds}
-    if not loss.writes <= fed or not all(opt in loss.lost for opt in loss.writes):
+    if loss.normed or not loss.writes <= fed or not all(opt in loss.lost for opt in loss.writes):
+        return
+    if any(history.taken(param) or history.by_hand(param) for param in history.orphans.get(loss, ())):
         return
     cut_off = frozenset(opt for opt in fed - loss.writes if 2 * history.course(opt).preceded[loss] >= loss.count)
     term = Term(loss.made or loss.site, frozenset(), {c: frozenset(p) for c, p in loss.cuts.items()})

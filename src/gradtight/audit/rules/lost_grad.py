@@ -36,9 +36,10 @@ def _was_meant_for(history: History, loss: Loss, opt: Opt) -> bool:
     others = [other for other in taken if other is not opt]
     starved = 2 * course.empty > course.steps and 2 * course.follows[loss] > course.steps
     if not others:
-        orphans_read = not history.read.isdisjoint(history.orphans.get(loss, ()))
-        # An attack or a saliency map wants the gradient of an input, or of an activation.
-        return bool(taken[opt]) or starved or not (loss.tapped or orphans_read or not loss.traced)
+        orphans_read = any(map(history.taken, history.orphans.get(loss, ())))
+        # An attack or a saliency map wants another tensor's gradient, and a balancer only the norm.
+        wanted = loss.tapped or (not taken[opt] and (orphans_read or loss.normed or not loss.traced))
+        return starved or not wanted
     if not taken[opt]:  # it only passes through, unless this optimizer has nothing else to step on
         return starved
     # An optimizer that steps less often than the others may drop what comes in between.

@@ -33,7 +33,7 @@ def _trained_otherwise(history: History, opt: Opt, course: Course) -> bool:
 
 
 def _never(history: History, opt: Opt, course: Course, loss: Loss) -> Severity | None:
-    if loss.tapped and not loss.feeds and not (course.clears or history.steps):
+    if (loss.tapped or loss.normed) and not loss.feeds and not (course.clears or history.steps):
         return None
     if not loss.feeds:
         # With no step at all, a run that was cut short may still be inside its first window.

@@ -17,7 +17,7 @@ def check(history: History) -> Iterator[Fault]:
         if not schedule.drives or not reported.isdisjoint(schedule.drives):
             continue
         if state.ticks:
-            fault = _misdirected(history, schedule, state, scheduled)
+            fault = _misdirected(history, schedule, state, scheduled) or _doubled(history, schedule, state, scheduled)
         else:
             fault = _never(history, schedule, state) if scheduled.isdisjoint(schedule.drives) else None
         if fault:
@@ -57,6 +57,20 @@ def _has_had_its_turn(history: History, schedule: Schedule, opt: Opt) -> bool:
         return history.epochs_finished > 0 or history.epochs_begun != 1
     # A framework steps what it is given, and may take several epochs over it.
     return history.epochs_begun > 2 and not schedule.made.in_library
+
+
+def _doubled(history: History, schedule: Schedule, state: Scheduling, scheduled: set[Opt]) -> Fault | None:
+    """Two schedulers of one kind step side by side on one optimizer, and another optimizer has none."""
+    fellows = {other: seen for other, seen in history.schedules.items() if other.drives == schedule.drives}
+    twins = len(fellows) == 2 and len({(other.kind, seen.ticks, seen.born) for other, seen in fellows.items()}) == 1
+    bare = [opt for opt, course in history.courses.items() if course.steps > 1 and opt not in scheduled]
+    if not (twins and bare and state.ticks > 1 and schedule.kind != "LambdaLR"):
+        return None
+    driven = min(opt.name for opt in schedule.drives)
+    spots = [Spot(schedule.made, "definition", f"is the second on {driven}"), Spot(state.site, "scheduler")]
+    message = f"two {schedule.kind}s drive {driven}, and none drives {bare[0].name}"
+    fix = f"make one of them on {bare[0].name}"
+    return Fault("scheduler", "warning", message, fix, spots, state.ticks, bare[0])
 
 
 def _misdirected(history: History, schedule: Schedule, state: Scheduling, scheduled: set[Opt]) -> Fault | None:

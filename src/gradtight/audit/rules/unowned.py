@@ -6,10 +6,12 @@ from typing import Literal
 
 from gradtight.audit.faults import Fault, Spot, named
 from gradtight.audit.history import History, Loss
+from gradtight.audit.record import Severity
 from gradtight.probe.events import Opt, Param
 
-Reason = Literal["unregistered", "replaced", "forward", "fresh", "doubtful"]
+Reason = Literal["unregistered", "replaced", "forward", "thawed", "solo", "fresh", "doubtful"]
 _FEWEST = 3
+_SEVERITIES: dict[Reason, Severity] = {"doubtful": "note", "fresh": "warning", "solo": "warning", "thawed": "warning"}
 _REMARKS: dict[Reason, tuple[str, str]] = {
     "unregistered": (
         "is held in a plain list or dict, where parameters() does not look",
@@ -20,6 +22,11 @@ _REMARKS: dict[Reason, tuple[str, str]] = {
         "make the optimizer after the last change to the model",
     ),
     "forward": ("is made inside a forward", "make it in __init__, before the optimizer"),
+    "thawed": (
+        "was frozen when the optimizer was made, and is no longer",
+        "add it to the optimizer when it thaws, with add_param_group, or give the optimizer the frozen parameters too",
+    ),
+    "solo": ("has a term of the loss to itself", "add it to an optimizer"),
     "fresh": (
         "still has its initial values",
         "add it to an optimizer; if it is meant to stay fixed, call requires_grad_(False) on it",
@@ -40,8 +47,8 @@ def check(history: History) -> Iterator[Fault]:
             if param in owned or history.by_hand(param):
                 continue
             opt = min(loss.feeds, key=lambda opt: (opt not in spare, opt.name))
-            if max(counts[param], remade[param.made]) >= _FEWEST and (reason := _reason(param, opt, spare)):
-                if reason in ("fresh", "doubtful") and param in history.read:
+            if max(counts[param], remade[param.made]) >= _FEWEST and (reason := _reason(history, param, opt, spare)):
+                if reason in ("solo", "fresh", "doubtful") and history.taken(param):
                     continue
                 owned.add(param)
                 found.setdefault((reason, opt), (loss, set()))[1].add(param)
@@ -59,7 +66,7 @@ def _spare(history: History) -> dict[Opt, list[Param]]:
     return spare
 
 
-def _reason(param: Param, opt: Opt, spare: dict[Opt, list[Param]]) -> Reason | None:
+def _reason(history: History, param: Param, opt: Opt, spare: dict[Opt, list[Param]]) -> Reason | None:
     if param.evaluating:  # a fixed measuring stick, such as a perceptual loss
         return None
     if param.origin == "forward":
@@ -68,8 +75,15 @@ def _reason(param: Param, opt: Opt, spare: dict[Opt, list[Param]]) -> Reason | N
         return "unregistered"
     if any(old.shape == param.shape or param.origin == "fresh" for old in spare.get(opt, ())):
         return "replaced"
+    if param.thawed:
+        return "thawed"
+    losses = history.orphans.keys()
+    if any(param in loss.solo and not loss.tapped for loss in losses):
+        return "solo"
     if param.origin == "given":
         return None
+    if any(param in loss.measuring for loss in losses):
+        return "doubtful"
     # Optimising an input through a fixed network, or thawing one group by group, leaves the rest out.
     of_modules = any(other.origin != "bare" for other in opt.params)
     return "fresh" if param.origin in ("fresh", "bare") and of_modules and not opt.grown else "doubtful"
@@ -80,7 +94,7 @@ def _fault(history: History, reason: Reason, opt: Opt, loss: Loss, params: set[P
     first = min(params, key=lambda param: param.name)
     return Fault(
         "unowned",
-        {"doubtful": "note", "fresh": "warning"}.get(reason, "error"),  # type: ignore[arg-type]
+        _SEVERITIES.get(reason, "error"),
         f"{named(params)} gets gradient from {loss.label}, but no optimizer has it",
         fix,
         [

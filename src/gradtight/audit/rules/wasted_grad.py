@@ -13,7 +13,7 @@ def check(history: History) -> Iterator[Fault]:
     for loss in history.losses.values():
         served = frozenset(loss.used + loss.read)
         total = sum(loss.work.values())
-        orphans = history.orphans.get(loss, {}).keys() - owned - history.read
+        orphans = history.orphans.get(loss, {}).keys() - owned - history.read.keys()
         if not (served and total and loss.count > 1):
             continue
         wasted = sum(
