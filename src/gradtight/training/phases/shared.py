@@ -1,11 +1,10 @@
 """One forward of a batch, and what each phase gets to see of it."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from gradtight.errors import GradtightError
@@ -14,6 +13,7 @@ from gradtight.training.autograd.staleness import weights_crossed
 from gradtight.training.generators import preserved, set_states
 from gradtight.training.nests import map_tensors, tensors_in
 from gradtight.training.phases.buffers import BufferState
+from gradtight.training.phases.replay import refuse_if_unlike, swapped
 from gradtight.training.phases.setup import Setup
 from gradtight.training.update.core import Core
 
@@ -115,26 +115,12 @@ class SharedForward:
             set_states(self._generators, self._parts[index].random_states)
             if is_faithful and self._first_buffers:
                 stack.enter_context(self._first_buffers.replayed())
-                stack.enter_context(_swapped(self._first_weights))
+                stack.enter_context(swapped(self._first_weights))
             outputs = self._forward(index)
         if is_faithful and self._first_buffers and not self._setup.replay_is_checked:
-            _refuse_if_unlike(outputs, self._parts[index].values)
+            refuse_if_unlike(outputs, self._parts[index].values)
             self._setup.replay_is_checked = True
         return outputs
-
-
-def _refuse_if_unlike(replayed: Any, first: Any) -> None:
-    """The tolerance is for kernels that sum in no fixed order. Checking waits for the device, so it is done once."""
-    for again, once in zip(tensors_in(replayed), tensors_in(first), strict=False):
-        if not once.requires_grad:
-            continue
-        tolerance = max(1e-4, 8 * torch.finfo(once.dtype).eps) * once.detach().norm()
-        if again.shape != once.shape or (again.detach() - once.detach()).norm() > tolerance:
-            raise GradtightError(
-                "The forward gave other values when it was replayed for a microbatch. If it draws from a random "
-                "generator of its own, name that in Engine(state=...). It must not change the batch in place, or keep "
-                "state outside its modules' buffers."
-            )
 
 
 def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) -> set[int]:
@@ -153,19 +139,3 @@ def _is_a_weight(tensor: Tensor) -> bool:
 
 def _cut(tensor: Tensor) -> Tensor:
     return tensor.detach().requires_grad_() if tensor.requires_grad else tensor
-
-
-@contextmanager
-def _swapped(weights: dict[Tensor, Tensor]) -> Iterator[None]:
-    present = {parameter: parameter.data for parameter in weights}
-
-    def install(values: dict[Tensor, Tensor]) -> None:
-        for parameter, value in values.items():
-            parameter.data = value
-        torch.clear_autocast_cache()
-
-    install(weights)
-    try:
-        yield
-    finally:
-        install(present)
