@@ -3,10 +3,9 @@
 import json
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -51,5 +50,18 @@ def peak_bytes(device: str) -> Iterator[Count]:
         events = [event for event in json.loads(trace.read_bytes())["traceEvents"] if event.get("name") == "[memory]"]
     on_cpu = torch.device(device).type == "cpu"
     changes = [event["args"] for event in sorted(events, key=lambda event: event["ts"])]
-    sizes = [change["Bytes"] for change in changes if (change["Device Type"] == 0) == on_cpu]
-    count.value = max(accumulate(sizes))
+    count.value = _peak(change for change in changes if (change["Device Type"] == 0) == on_cpu)
+
+
+def _peak(changes: Iterable[dict[str, int]]) -> int:
+    """Blocks are followed by address, as the release of an older one must not count."""
+    blocks: dict[int, int] = {}
+    held = peak = 0
+    for change in changes:
+        if change["Bytes"] > 0:
+            blocks[change["Addr"]] = change["Bytes"]
+            held += change["Bytes"]
+            peak = max(peak, held)
+        else:
+            held -= blocks.pop(change["Addr"], 0)
+    return peak

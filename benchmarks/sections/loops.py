@@ -63,7 +63,7 @@ def _long_steps(workload: dict[str, Any], device: str, turns: int) -> dict[str, 
 def _short_steps(workload: dict[str, Any], device: str) -> dict[str, Loop]:
     """A turn of ten steps holds one of the rows that `fit` logs."""
     names = {TUNED: TUNED, CONTROL: TUNED} | {way: way for way in WAYS}
-    return _measure(names, workload, device, turns=121, steps=10)
+    return _measure(names, workload, device, turns=101, steps=10)
 
 
 def _measure(names: dict[str, str], workload: dict[str, Any], device: str, **plan: Any) -> dict[str, Loop]:

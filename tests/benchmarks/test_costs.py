@@ -24,7 +24,8 @@ def test_the_peak_counts_what_is_made_and_alive_at_once():
     kept = [torch.empty(10_000, dtype=torch.uint8)]
     for _ in range(2):
         with costs.peak_bytes("cpu") as peak:
-            kept.append(kept[0].new_empty(1000))
+            kept.clear()  # older memory, which makes no room
+            kept.append(torch.empty(1000, dtype=torch.uint8))
             kept[0].new_empty(3000)
             kept[0].new_empty(2000)
         assert peak.value == 4000
