@@ -58,6 +58,7 @@ class Bounds:
 
     def _drop_parameter(self, param: Param) -> None:
         history = self._history
+        history.hooked.discard(param)
         history.uses.pop(param, None)
         for counter in (history.read, history.moved, *history.orphans.values()):
             del counter[param]

@@ -17,6 +17,7 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     if len(loss.solo) + len(loss.measuring) < _MOST_ORPHANS:
         loss.solo |= graph.solo
         loss.measuring |= graph.measuring
+    loss.differentiated.update(param for param in graph.differentiated if param.owners)
     loss.meetings |= graph.meetings
     loss.shares |= graph.shares
     loss.on_data |= graph.on_data

@@ -55,6 +55,7 @@ class Loss:
     after: dict[Opt, set[Param]] = field(default_factory=dict)
     solo: set[Param] = field(default_factory=set)
     measuring: set[Param] = field(default_factory=set)
+    differentiated: set[Param] = field(default_factory=set)
     meetings: set[Opts] = field(default_factory=set)
     shares: set[Site] = field(default_factory=set)
     sums: Counter[Site] = field(default_factory=Counter)
@@ -248,6 +249,8 @@ class History:
     orphans: dict[Loss, Counter[Param]] = field(default_factory=dict)
     """How often each loss has written the gradient of a parameter that no optimizer had."""
     read: Counter[Param] = field(default_factory=Counter)
+    hooked: set[Param] = field(default_factory=set)
+    """Their gradient is taken during the backward, as FSDP does with gathered weights."""
     moved: Counter[Param] = field(default_factory=Counter)
     uses: dict[Param, Use] = field(default_factory=dict)
     epochs_begun: int = 0

@@ -125,6 +125,8 @@ class Ledger:
                     deposit.loss.normed = True
             return
         self.history.read.update(event.params)
+        if event.by_hook:
+            self.history.hooked |= event.params
         for deposit in self._on(event.params):
             if deposit.loss and not (deposit.read or deposit.used_by):
                 deposit.loss.read.update(dict.fromkeys(deposit.owners, deposit.count))

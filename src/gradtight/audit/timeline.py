@@ -48,7 +48,7 @@ class Timeline:
             return moments
         rarest = min(repeating, key=len)
         start, end = rarest[:2]
-        opening = next((i for i in range(end, start, -1) if moments[i][:2] == moments[0][:2]), start + 1)
+        opening = next((i for i in range(start + 1, end + 1) if moments[i][:2] == moments[0][:2]), start + 1)
         return moments[opening : opening + end - start]
 
 

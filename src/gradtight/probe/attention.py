@@ -9,8 +9,8 @@ from collections.abc import Callable, Hashable
 
 FIRST = 32
 AFTER_NEWS = 16
-ROUTINE = 8
-ROUTINE_EVERY = 500
+ROUTINE = 6
+LONGEST_GAP = 500
 AWAKE_AFTER_NEWS = 128
 # A pair of calls is followed this often before it can be dozed through, however rarely it comes.
 _FAMILIAR = 8
@@ -53,7 +53,7 @@ class Attention:
 
     def rest(self) -> None:
         """A step has ended, which is where dozing may begin or end."""
-        if self.passes >= self._close_until + ROUTINE_EVERY:
+        if self.passes >= self._close_until + min(self._close_until, LONGEST_GAP):
             self._close_until, self.close = self.passes + ROUTINE, True
             self.wake()
         self.dozing = self.passes >= self._awake_until and not (self.close or self.restless)

@@ -94,6 +94,8 @@ class CloseUp:
         graph.tapped |= self._tapped
         whole = all(age >= self._since for age in walk.age.values() if age >= 0)
         graph.measuring = self.operations.take_measuring()
+        graph.differentiated = self._registry.params(self.operations.differentiated)
+        self.operations.differentiated = 0
         graph.traced = whole and self.tracing
         if self.tracing:
             flow = merged(map(self.operations.flows.of, call.losses))

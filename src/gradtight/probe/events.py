@@ -87,6 +87,8 @@ class Graph:
     """Parameters of no optimizer that have a term to themselves."""
     measuring: Params = frozenset()
     """Parameters of no optimizer that were applied both to a trained network's output and to plain data."""
+    differentiated: Params = frozenset()
+    """Behind an `autograd.grad` with `create_graph`, whose result may rightly not depend on them all."""
     meetings: frozenset[frozenset[Opt]] = frozenset()
     """Pairs whose networks run side by side, and whose outputs meet inside one term."""
     shares: frozenset[Site] = frozenset()
@@ -162,6 +164,7 @@ class Read:
 
     params: Params
     norm_only: bool = False
+    by_hook: bool = False
     of_input: bool = False
     """It was the gradient of a tensor that no optimizer has."""
 

@@ -98,7 +98,7 @@ class Gradients:
     def after_backward(self, slots: list[Slot]) -> None:
         """Hooks run inside a backward, and may have read or dropped what it wrote."""
         if read := [slot for slot in slots if slot.read or slot.always_read]:
-            self._emit(Read(params_of(read)))
+            self._emit(Read(params_of(read), by_hook=True))
         if dropped := [slot for slot in slots if slot.state is None]:
             self._emit(Clear(params_of(dropped)))
         for slot in slots if self._touched else ():

@@ -46,6 +46,7 @@ class Operations:
         self.culprit: Culprit | None = None
         self.call: Site | None = None
         """Where the running network was called."""
+        self.differentiated = 0
         self.scale = 1.0
         """Of the last `autograd.grad` on a scaled loss."""
         self._registry = registry
@@ -89,6 +90,9 @@ class Operations:
         if self._in_module() or (node and len(inputs) > 1):
             self._note_uses(inputs)
         kept = node is not None or any(output.requires_grad and output is inputs[0] for output in outputs[:1] if inputs)
+        if name == "autograd.grad" and kept:
+            for tensor in inputs:
+                self.differentiated |= self._live(tensor)
         flow = self._rescaled(name, args, self._flow(name, inputs, cut=not kept), inputs, kept)
         if name in _ADDS or name in _SUBTRACTS or name == "mul":
             flow = merged([flow, *map(self.flows.of_number, args[:2])])

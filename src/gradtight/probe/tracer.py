@@ -38,6 +38,7 @@ class Tracer(TorchFunctionMode):
         self._editing = editing
         self._thread: int | None = None
         self._compiled_call: int | None = None
+        self._fast_paths = 0
         self._guarded = False
         self._process = os.getpid()
         for kind in _FAST_PATHS:
@@ -75,7 +76,7 @@ class Tracer(TorchFunctionMode):
         """Be on if wanted, and off if not. Call it only between torch's operations."""
         if not self.wanted or self.budget <= 0 or self._process != os.getpid():
             self.suspend()
-        elif self._thread is None and self._compiled_call is None and _can_enter():
+        elif self._thread is None and self._compiled_call is None and not self._fast_paths and _can_enter():
             modes = _pop_all()
             # Under the program's own modes, which pop whatever is on top, but over a default device's.
             bottom = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
@@ -96,16 +97,18 @@ class Tracer(TorchFunctionMode):
     def _keep_out_of(self, kind: type[nn.Module]) -> None:
         @uncompiled
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or self._thread is None or module.training:
+            if is_dynamo_compiling() or module.training:
                 return nn.Module._call_impl(module, *args, **kwargs)
-            self._compiled_call = self._compiled_call or -1
-            self._hooks.run(self.suspend)
+            self._fast_paths += 1
+            was_on = self._thread is not None and self._hooks.run(self.suspend)
             try:
                 result = nn.Module._call_impl(module, *args, **kwargs)
             finally:
-                self._compiled_call = None if self._compiled_call == -1 else self._compiled_call
-                self._hooks.run(self.resume)
-            self._hooks.run(self._seen, kind.__name__, [*args, list(module.parameters())], kwargs, result)
+                self._fast_paths -= 1
+                if self.wanted:
+                    self._hooks.run(self.resume)
+            if was_on:
+                self._hooks.run(self._seen, kind.__name__, [*args, list(module.parameters())], kwargs, result)
             return result
 
         self._hooks.replace(kind, "_call_impl", _call_impl)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.history import History, Loss, Mix, Part
 from gradtight.audit.intent import Stray, stray
+from gradtight.audit.record import Severity
 from gradtight.probe.events import Opt, Param
 
 
@@ -60,7 +61,7 @@ def _fault(history: History, case: _Case, count: int, shares: list[float]) -> Fa
     doubt = (count == 1 and course.steps > 2) or (other is None and foreign.count < 1.5 * own.count)
     message = f"{opt.name} steps on gradient from {foreign.label}, which is meant for {other.name if other else goal}"
     fix = _fix(case, course.steps) + ", or use gradtight.Updater"
-    severity = "note" if doubt else "error"
+    severity: Severity = "note" if doubt else "error"
     return Fault("leak", severity, f"{message} {times(count, course.steps)}", fix, spots, count, opt, params, foreign)
 
 

@@ -44,12 +44,10 @@ def check(history: History) -> Iterator[Fault]:
     # A loss that serves nobody, as an attack's, shows no intent. One that serves few is nearer the mark.
     for loss in sorted(history.orphans, key=lambda loss: -len(loss.feeds & loss.writes) / (len(loss.writes) or 1)):
         for param in history.orphans[loss] if loss.feeds else ():
-            if param in owned or history.by_hand(param):
+            if param in owned or param in history.hooked or history.by_hand(param):
                 continue
             opt = min(loss.feeds, key=lambda opt: (opt not in spare, opt.name))
             if max(counts[param], remade[param.made]) >= _FEWEST and (reason := _reason(history, param, opt, spare)):
-                if reason in ("solo", "fresh", "doubtful") and history.taken(param):
-                    continue
                 owned.add(param)
                 found.setdefault((reason, opt), (loss, set()))[1].add(param)
     for (reason, opt), (loss, params) in found.items():

@@ -26,7 +26,9 @@ def check(history: History) -> Iterator[Fault]:
         loss = losses[0] if losses else None
         causes: dict[_Cause, set[Param]] = defaultdict(set)
         for param in _starved(history, course, trained):
-            causes[_cause(param, course, losses)].add(param)
+            # A loss on a network's derivative does not depend on its last bias.
+            if not any(param in loss.differentiated for loss in losses):
+                causes[_cause(param, course, losses)].add(param)
         for cause, params in causes.items():
             severity = _severity(history, course, cause, params)
             if severity != "note" or cause.cut or params.isdisjoint(trained):

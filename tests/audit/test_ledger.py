@@ -1,0 +1,70 @@
+import gc
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+
+from gradtight.audit.judge import judge
+from gradtight.audit.rules import RULES
+from gradtight.audit.summary import summarise
+from gradtight.probe import events as e
+from tests.audit.story import Story, network, optimizer
+
+
+def never_cleared(story, opt, net):
+    story.backward(10, net)
+    story.step(11, opt, norm=1.0)
+
+
+def a_new_optimizer_each_time(story, opt, net):
+    latent = network("latent")
+    inner = optimizer("inner", latent)
+    story.update(20, inner, latent | net)
+    story.update(10, opt)
+    story.tell(e.Gone(inner))
+    for param in latent:
+        story.tell(e.Gone(param))
+
+
+@pytest.mark.parametrize("iteration", [never_cleared, a_new_optimizer_each_time])
+def test_memory_does_not_grow_with_the_run(iteration):
+    story, net = Story(), network("net")
+    opt = optimizer("opt", net)
+    sizes = []
+    tracemalloc.start()
+    for count in (300, 1000):
+        for _ in range(count):
+            iteration(story, opt, net)
+        gc.collect()
+        sizes.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.stop()
+    assert sizes[1] - sizes[0] < 50_000
+    assert not any("failed" in line for line in summarise(story.ledger).unchecked)
+
+
+def test_only_a_new_pattern_is_news():
+    story, net = Story(), network("net")
+    opt = optimizer("opt", net)
+    story.update(10, opt)
+    (site, *_), *_ = story.ledger.history.losses
+    story.clear(10, opt)
+    assert not story.tell(e.Backward(site, net))
+    assert story.tell(e.Backward(site, frozenset()))
+
+
+def test_a_failing_rule_is_listed_and_the_others_run(monkeypatch):
+    monkeypatch.setitem(RULES, "leak", lambda history: 1 / 0)
+    story, net = Story(), network("net")
+    opt = optimizer("opt", net)
+    for _ in range(4):
+        never_cleared(story, opt, net)
+    faults, unchecked = judge(story.ledger.history)
+    assert [fault.rule for fault in faults] == ["stale-grad"]
+    assert unchecked == ["the rule leak, which failed: ZeroDivisionError: division by zero"]
+
+
+def test_the_rules_and_the_merging_need_no_torch():
+    code = "import sys, gradtight as gt; from gradtight.audit import merge; print('torch' in sys.modules, gt.audit)"
+    output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert output.startswith("False <function audit")

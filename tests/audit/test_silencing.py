@@ -1,0 +1,56 @@
+import pytest
+
+from gradtight.audit.record import Finding, Location, Report
+from gradtight.audit.silencing import Silencing
+from gradtight.errors import GradtightError
+
+
+def left(folder, source="loss.backward()"):
+    place = Location(str(folder / "old" / "train.py"), 3, "backward", source=source)
+    report = Report(steps=1, findings=[Finding(rule, "error", "", "", [place]) for rule in ("leak", "clip")])
+    Silencing.find(folder).apply(report)
+    assert report.silenced == 2 - len(report.findings)
+    return [finding.rule for finding in report.findings]
+
+
+@pytest.mark.parametrize(
+    ("comment", "rules"),
+    [
+        ("", ["leak", "clip"]),
+        ("# gradtight: ignore[leak]", ["clip"]),
+        ("# noqa #gradtight:ignore[clip, leak] on purpose", []),
+        ("# gradtight: ignore", []),
+        ("# gradtight: ignore[leak", ["leak", "clip"]),
+        ("# gradtight: ignored", ["leak", "clip"]),
+    ],
+)
+def test_a_comment_on_one_of_the_lines(tmp_path, comment, rules):
+    assert left(tmp_path, f"loss.backward()  {comment}") == rules
+
+
+@pytest.mark.parametrize(
+    ("settings", "rules"),
+    [
+        ('[tool.gradtight]\nignore = ["leak"]', ["clip"]),
+        ('\ufeff[tool.gradtight.per-file-ignores]\r\n"src/old/*.py" = ["clip"]\r\n"new/*" = ["leak"]', ["leak"]),
+        ("[tool.ruff]", ["leak", "clip"]),
+    ],
+)
+def test_settings_in_a_folder_above(tmp_path, settings, rules):
+    (tmp_path / "pyproject.toml").write_text(settings, encoding="utf-8")
+    assert left(tmp_path / "src") == rules
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ('[tool.gradtight]\nignore = ["leek"]', "the rules are leak,"),
+        ('[tool.gradtight]\nignore = "leak"', "not a list"),
+        ("[tool.gradtight]\nskip = []", "takes `ignore`"),
+        ("[tool", "cannot read"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, settings, words):
+    (tmp_path / "pyproject.toml").write_text(settings, encoding="utf-8")
+    with pytest.raises(GradtightError, match=words):
+        Silencing.find(tmp_path)
