@@ -1,3 +1,5 @@
+import sys
+
 import torch
 from torch import nn
 
@@ -44,3 +46,20 @@ def test_the_program_s_own_locals_are_left_alone():
     settings = locals()
     Names()
     assert settings["rate"] == rate
+
+
+def test_a_debugger_loses_no_variable():
+    def trace(frame, event, argument):
+        return trace
+
+    def program():
+        kept = 1
+        Names()
+        return kept
+
+    earlier = sys.gettrace()
+    sys.settrace(trace)
+    try:
+        assert program() == 1
+    finally:
+        sys.settrace(earlier)

@@ -167,7 +167,8 @@ def test_the_compiler_gets_the_same_graphs(whole_step):
     with gt.audit() as report:
         assert graphs() == expected
     assert (report.verdict, report.steps) == ("clean", 200), report
-    assert ["compiled call" in line for line in report.unchecked] == [True]
+    assert sum("compiled call" in line for line in report.unchecked) == 1
+    assert not any("failed" in line for line in report.unchecked)
 
 
 def test_no_graph_model_or_optimizer_is_kept_alive():

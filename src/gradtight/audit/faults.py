@@ -94,6 +94,7 @@ def remedy(cut: Cut) -> str:
         "autograd.grad": f"pass create_graph=True at {line}",
         "grad": f"at {line}, use torch.autograd.grad(..., create_graph=True) in place of .grad",
         "detach": f"use the tensor as it was before the detach at {line}; detach only what must not train",
+        "all_gather": f"at {line}, use torch.distributed.nn.functional.all_gather, which passes gradient",
         "data": f"drop .data at {line}",
         "item": f"keep the value a tensor at {line}",
         "float": f"keep the value a tensor at {line}",

@@ -150,6 +150,7 @@ class Course:
     trained: set[Param] = field(default_factory=set)
     idle: dict[Param, Idle] = field(default_factory=dict)
     longest_idle: Counter[Param] = field(default_factory=Counter)
+    last_loss: Loss | None = None
     follows: Counter[Loss] = field(default_factory=Counter)
     """The last backward before each step."""
     preceded: Counter[Loss] = field(default_factory=Counter)

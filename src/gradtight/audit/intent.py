@@ -56,10 +56,12 @@ def _alongside(history: History, opt: Opt, foreign: Loss, own: Loss) -> Stray | 
     """Another network's only loss uses the output of this one, which has a loss of its own: a baseline, a teacher."""
     one_forward = own.site in foreign.shares or foreign.site in own.shares
     by_turns = bool(_at_once(foreign)) and opt not in _at_once(foreign)
-    if own.feeds != {opt} or not own.on_data or not (one_forward or by_turns):
+    if own.feeds != {opt} or not (own.on_data and foreign.walked) or not (one_forward or by_turns):
         return None
     for other in foreign.feeds - {opt}:
         only = all(loss.site is foreign.site for loss in history.losses.values() if other in loss.feeds)
+        if only and by_turns and foreign.reached.isdisjoint(opt.params):  # sharded, or inside a checkpoint
+            return Stray(other, downstream=True)
         if only and {opt, other} in foreign.meetings and (opt, other) not in foreign.order:
             return Stray(other, downstream=False)
     return None

@@ -30,10 +30,12 @@ def locations(spots: list[Spot]) -> list[Location]:
     """The user's line for each spot, then the lines that called those, as a helper's own say little."""
     sited = [(spot.site, spot.role, spot.note) for spot in spots if spot.site]
     actions = [site for site, role, _ in sited if role in _ACTIONS]
+    backwards, steps = ({site.line for site, role, _ in sited if role == wanted} for wanted in ("backward", "step"))
+    loops = backwards & steps
     found: dict[Line, Location] = {}
     for site, role, note in sited:
         line = site.line
-        if role in _ACTIONS and (inside := _inside_library(site, actions)):
+        if role in _ACTIONS and line in loops and (inside := _inside_library(site, actions)):
             found.setdefault(line, _location(line, "caller", "runs this loop"))
             line = inside
         known = found.setdefault(line, _location(line, role, note))

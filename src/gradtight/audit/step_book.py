@@ -97,6 +97,7 @@ class StepBook:
         course.empty += empty
         course.empty_in_a_row = course.empty_in_a_row + 1 if empty else 0
         course.site, course.trainable, course.last_step = step.site, step.trainable, self._history.steps
+        course.last_loss = self.last_loss
         if self.last_loss:
             course.follows[self.last_loss] += 1
         while self._recent:

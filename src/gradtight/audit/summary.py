@@ -28,9 +28,10 @@ def summarise(ledger: Ledger) -> Report:
     seen = [loss for loss in history.losses.values() if loss.writes and loss.writes <= active.keys()]
     shown = dict.fromkeys([*seen[:_MOST_SHOWN], *(fault.loss for fault in faults if fault.loss)])
     ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
-    dozed = any(course.unexamined for course in history.courses.values())
+    if dozed := sum(course.unexamined for course in history.courses.values()):
+        unchecked.append(f"{dozed:,} steps that repeated a known pattern, except for changes of that pattern")
     return Report(
-        findings=distinct(_finding(fault, ids, dozed) for fault in faults),
+        findings=distinct(_finding(fault, ids, dozed > 0) for fault in faults),
         unchecked=unchecked,
         optimizers=[_optimizer(opt, history.course(opt)) for opt in active],
         losses=[_loss(loss, ids[loss]) for loss in shown],

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FrameType, FunctionType, ModuleType
@@ -24,7 +25,7 @@ _WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_checkpoint_wrapped_module|_fs
 
 
 class Names:
-    """A search of the variables on the call stack, as they are now. It keeps strings and ids only.
+    """A search of the variables on the call stack, as they are now. It keeps nothing alive.
 
     It costs a few milliseconds: make one when an unnamed optimizer steps, not at every step.
     `modules` are networks that no variable may hold; they go by their class names.
@@ -37,6 +38,8 @@ class Names:
         """Ids of parameters that a module holds in a plain container, where `parameters()` misses them."""
         self._nodes: dict[int, str] = {}
         self.in_modules: set[int] = set()
+        self.leaves: list[weakref.ref[Tensor]] = []
+        """Plain tensors that require gradient and are attributes of a module."""
         self.frozen: set[int] = set()
         self.evaluating: set[int] = set()
         """Ids of parameters whose module is in eval mode."""
@@ -110,6 +113,10 @@ class Names:
                         self.unregistered.add(id(parameter))
         for path, module in modules:
             for key, value in vars(module).items():
+                if type(value) is Tensor and value.requires_grad and value.is_leaf:
+                    self._names.setdefault(id(value), f"{path}.{key}".removeprefix("self."))
+                    self.unregistered.add(id(value))
+                    self.leaves.append(weakref.ref(value))
                 for label, item in () if key in ("_modules", "_parameters") else _items(f"{path}.{key}", value):
                     if issubclass(type(item), nn.Module):
                         self._name_module(label, item, registered=False)

@@ -86,8 +86,8 @@ class Observer:
     def _optimizer_made(self, optimizer: Optimizer, _: object, error: BaseException | None) -> None:
         if error is None:
             self._registry.expect(optimizer, call_site())
-            if not self.steps and len(self._registry.frozen_at) < _SEARCHES:
-                self._registry.frozen_at.append(Names().frozen)
+            if not self.steps and len(self._registry.early) < _SEARCHES:
+                self._registry.early.append(Names())
             self._closeup.tracer.guard_compiler()
 
     def _let_go(self, *tensors: torch.Tensor) -> list[Callable[[], None]]:

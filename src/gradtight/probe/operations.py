@@ -26,6 +26,7 @@ _SCALINGS = frozenset({"mul", "mul_", "div", "div_", "true_divide", "__rdiv__", 
 _EXITS = frozenset({"item", "__float__", "numpy", "__array__"})
 _OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as", "autograd.grad"})
 _CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|mean|std|var$|entropy|loss|attention")
+_GATHERS = frozenset({"all_gather", "all_gather_into_tensor", "all_gather_single"})
 _ENTRIES = frozenset({"tensor", "as_tensor", "new_tensor"})
 
 
@@ -55,6 +56,9 @@ class Operations:
         self._no_grad: Site | None = None
 
     def saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        if name == "autograd.grad":
+            for slot in filter(None, map(self._registry.find, tensors_in([*args[1:2], kwargs.get("inputs")]))):
+                slot.always_read |= not slot.param.owners and slot.opaque  # an input, such as collocation points
         if name == "_set_grad_enabled":
             self._no_grad = None if args[0] else self._no_grad or call_site()
         elif name in ("register_hook", "retain_grad"):
@@ -66,6 +70,8 @@ class Operations:
         elif name == "broadcast_tensors":
             for given, output in zip(tensors_in(args), result, strict=True):
                 self._computed(name, [given], [given], [output])
+        elif name in _GATHERS and len(args) > 1:
+            self._computed(name, args, list(tensors_in(args[1])), list(tensors_in(args[0])))
         elif name in _ENTRIES:
             self._entered(name, args[name == "new_tensor" :][:1], result)
         elif outputs := list(tensors_in(args[0] if name == "__setitem__" else result)):

@@ -14,14 +14,12 @@ from gradtight.probe.hooks import Hooks
 from gradtight.probe.nodes import operation
 from gradtight.probe.reach import inputs_first
 from gradtight.probe.registry import Registry, Slot, params_of
+from gradtight.probe.shapes import Shapes
 from gradtight.probe.sites import Site
-from gradtight.probe.stale import now
 from gradtight.probe.values import is_finite, sample
 
 _MOST_SITES = 1024
 _MOST_TRIPWIRES = 64
-# A graph of more sizes than this follows its data, and its size tells nothing.
-_MOST_SIZES = 8
 
 
 class Passes:
@@ -41,8 +39,7 @@ class Passes:
         self._attention = attention
         self._emit = emit
         self._names: dict[Site, str | None] = {}
-        self._sizes: dict[Site, set[int]] = {}
-        self._age = 0
+        self._shapes = Shapes()
         self._singular: dict[Site, list[tuple[str, Site | None]]] = {}
         self.running: BackwardCall | None = None
         self.last_risk = -1
@@ -56,7 +53,8 @@ class Passes:
         self._gradients.busy = False
         self._registry.refresh()
         self._attention.restless |= call.scale != 1
-        self._note_size(call.site)
+        if self._shapes.is_new(call):
+            self._attention.news()
         empty = [(t := slot.tensor()) is None or gradient_of(t) is None for slot in self._registry.slots.values()]
         walk = None if self._attention.skips((call.site, sum(empty))) else self._examine(call)
         self.running = call
@@ -65,16 +63,6 @@ class Passes:
         self._evidence.append((finite, forward, tripwire))
         if tripwire or not finite:
             self.last_risk = self._attention.passes
-
-    def _note_size(self, site: Site) -> None:
-        """A thaw, a detach or a new term shows in the number of nodes made since the last backward."""
-        size, self._age = now() - self._age, now()
-        sizes = self._sizes.get(site)
-        if sizes is None and len(self._sizes) < _MOST_SITES:
-            self._sizes[site] = {size}
-        elif sizes and size not in sizes and len(sizes) < _MOST_SIZES:
-            sizes.add(size)
-            self._attention.news()
 
     def _examine(self, call: BackwardCall) -> Walk | None:
         registry = self._registry

@@ -65,8 +65,8 @@ class Registry:
     def __init__(self, origins: Origins, emit: Callable[[Event], object]) -> None:
         self.slots: dict[int, Slot] = {}
         self.owners: dict[int, Owner] = {}
-        self.frozen_at: list[set[int]] = []
-        """The ids of the parameters that were frozen when each of the first optimizers was made."""
+        self.early: list[Names] = []
+        """What was in sight when each of the first optimizers was made."""
         self.on_new: Callable[[Slot], object] = lambda slot: None
         self._origins = origins
         self._emit = emit
@@ -163,6 +163,9 @@ class Registry:
         return bool(self._unnamed)
 
     def name(self, names: Names) -> None:
+        for leaf in names.leaves:
+            if (tensor := leaf()) is not None:
+                self.slot(tensor)
         for thing in self._unnamed:
             if isinstance(thing, Owner):
                 name = names.of(thing.optimizer()) or thing.opt.kind
@@ -173,13 +176,16 @@ class Registry:
         self._unnamed.clear()
 
     def _describe(self, param: Param, tensor: Any, names: Names) -> None:
-        param.name, param.shape = names.of(tensor) or param.name, tuple(tensor.size())
+        # A module may have dropped it since, or hold a gathered copy in its place for the moment.
+        sights = [names, *self.early] if param.owners else [names]
+        param.name = next(filter(None, (sight.of(tensor) for sight in sights)), param.name)
+        param.shape = tuple(tensor.size())
         param.unregistered = id(tensor) in names.unregistered
-        param.thawed = any(id(tensor) in frozen for frozen in self.frozen_at)
+        param.thawed = any(id(tensor) in early.frozen for early in self.early)
         param.evaluating = id(tensor) in names.evaluating
         if origin := self._origins.of(tensor):
             param.origin, param.made = origin
-        elif id(tensor) not in names.in_modules and names.of(tensor):
+        elif not any(id(tensor) in sight.in_modules for sight in sights):
             param.origin = "bare"
         if not param.owners and param.origin != "forward" and looks_designed(tensor):
             param.origin = "given"

@@ -26,14 +26,15 @@ def test_never_stepped(epochs, complete, severity):
     assert story.verdicts(complete) == [("scheduler", severity, 2)]
 
 
-def test_a_later_link_of_a_chain_waits_for_its_turn():
+@pytest.mark.parametrize(("kind", "expected"), [("SequentialLR", []), ("LinearLR", [("scheduler", "note", 3)])])
+def test_a_later_scheduler_may_be_waiting_for_its_turn(kind, expected):
     opt = optimizer("opt", network("net"))
     story = Story()
-    warm_up, _decay = made(story, opt), made(story, opt, "CosineAnnealingLR")
+    warm_up, _decay = made(story, opt, kind), made(story, opt, "CosineAnnealingLR", 3)
     for _ in range(6):
         story.update(10, opt)
         story.tell(e.Tick(warm_up, at(13)))
-    assert story.verdicts() == []
+    assert story.verdicts() == expected
 
 
 def test_it_drives_an_optimizer_that_has_been_replaced():

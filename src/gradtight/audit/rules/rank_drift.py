@@ -13,9 +13,9 @@ from gradtight.probe.events import Param
 Cause = Literal["bypassed", "outside", "unwrapped", "start", "unsure"]
 _REMARKS: dict[Cause, tuple[str, str]] = {
     "bypassed": (
-        "did not average their gradients",
+        "left their gradients different, or they were changed afterwards",
         "call the DistributedDataParallel wrapper, not its .module, and run the last forward and backward "
-        "before each step outside no_sync",
+        "before each step outside no_sync; let all ranks edit, skip and step alike",
     ),
     "outside": (
         "averages only the parameters inside DistributedDataParallel",

@@ -7,6 +7,7 @@ from gradtight.audit.history import History, Scheduling
 from gradtight.probe.events import Opt, Schedule
 
 _FEWEST_STEPS = 4
+_CHAINS = ("SequentialLR", "ChainedScheduler")
 
 
 def check(history: History) -> Iterator[Fault]:
@@ -19,19 +20,22 @@ def check(history: History) -> Iterator[Fault]:
         if state.ticks:
             fault = _misdirected(history, schedule, state, scheduled) or _doubled(history, schedule, state, scheduled)
         else:
-            fault = _never(history, schedule, state) if scheduled.isdisjoint(schedule.drives) else None
+            fault = _never(history, schedule, state, alone=scheduled.isdisjoint(schedule.drives))
         if fault:
-            reported |= schedule.drives
+            reported |= schedule.drives if fault.severity != "note" else set()
             yield fault
 
 
-def _never(history: History, schedule: Schedule, state: Scheduling) -> Fault | None:
+def _never(history: History, schedule: Schedule, state: Scheduling, alone: bool) -> Fault | None:
     opt = max(schedule.drives, key=lambda opt: history.course(opt).steps)
     course = history.course(opt)
     steps = course.steps - state.driven_steps
-    if steps < _FEWEST_STEPS:
+    chained = any(
+        s.kind in _CHAINS and seen.ticks and s.drives == schedule.drives for s, seen in history.schedules.items()
+    )
+    if steps < _FEWEST_STEPS or chained:
         return None
-    sure = _has_had_its_turn(history, schedule, opt)
+    sure = alone and _has_had_its_turn(history, schedule, opt)
     return Fault(
         "scheduler",
         "warning" if sure else "note",
@@ -77,10 +81,12 @@ def _misdirected(history: History, schedule: Schedule, state: Scheduling, schedu
     if state.idle_ticks < min(2, state.ticks):
         return None
     params = {param for opt in schedule.drives for param in opt.params}
+    shapes = [[param.shape for param in opt.params] for opt in schedule.drives]
     retired = max(history.course(opt).last_step for opt in schedule.drives)
     abandoned = not any(history.course(opt).waiting or history.course(opt).steps for opt in schedule.drives)
     for opt, course in history.courses.items():
-        successor = not params.isdisjoint(opt.params) or (abandoned and state.ticks > 1)
+        rebuilt = course.first_step > retired and [param.shape for param in opt.params] in shapes
+        successor = not params.isdisjoint(opt.params) or ((abandoned or rebuilt) and state.ticks > 1)
         if successor and opt not in scheduled and course.last_step > retired and opt.kind != "LBFGS":
             return Fault(
                 "scheduler",

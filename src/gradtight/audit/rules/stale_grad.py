@@ -11,7 +11,9 @@ from gradtight.probe.events import Opt
 def check(history: History) -> Iterator[Fault]:
     found: dict[Opt, list[Mix]] = defaultdict(list)
     for mix in history.mixes.values():
-        stale = [part for part in mix.params if part.state == "stale" and part.loss]
+        # Zeros put there by hand can stay for ever, as long as no backward adds to them.
+        added_to = set().union(*(params for part, params in mix.params.items() if part.loss and part.state == "fresh"))
+        stale = [p for p, params in mix.params.items() if p.state == "stale" and (p.loss or params & added_to)]
         if any(max(mix.shares.get(part, [1])) > 0 for part in stale):
             found[mix.opt].append(mix)
     for opt, mixes in found.items():

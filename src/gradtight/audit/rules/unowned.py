@@ -14,8 +14,8 @@ _FEWEST = 3
 _SEVERITIES: dict[Reason, Severity] = {"doubtful": "note", "fresh": "warning", "solo": "warning", "thawed": "warning"}
 _REMARKS: dict[Reason, tuple[str, str]] = {
     "unregistered": (
-        "is held in a plain list or dict, where parameters() does not look",
-        "hold it in an nn.ModuleList, nn.ModuleDict or nn.ParameterList",
+        "is in a plain list or dict, or is a plain tensor, so parameters() misses it",
+        "make it an nn.Parameter, and hold it in an attribute, an nn.ModuleList or an nn.ParameterList",
     ),
     "replaced": (
         "is not what the optimizer was given",

@@ -34,7 +34,7 @@ def check(history: History) -> Iterator[Fault]:
             if severity != "note" or cause.cut or params.isdisjoint(trained):
                 yield _fault(history, opt, course, cause, params, loss, severity)
         yield from _flat(history, opt, course, losses)
-        if loss and not course.trainable and course.empty_in_a_row > _FEWEST and not (loss.used or loss.read):
+        if loss and not course.trainable and _in_vain(course):
             yield _frozen(opt, course, loss)
 
 
@@ -43,16 +43,22 @@ def _starved(history: History, course: Course, trained: set[Param]) -> Iterator[
         if history.by_hand(param) or param not in course.trainable:
             continue
         if param in course.trained:  # experts and learned initial states rest for a while, and return
-            if idle.steps >= max(8, 4 * course.longest_idle[param]):
+            if idle.steps >= max(3 if _in_vain(course) else 8, 4 * course.longest_idle[param]):
                 yield param
         elif idle.steps >= _FEWEST and param not in trained:
             yield param
 
 
+def _in_vain(course: Course) -> bool:
+    """It keeps stepping on nothing, after a backward that serves no other optimizer either."""
+    loss = course.last_loss
+    return course.empty_in_a_row > _FEWEST and loss is not None and not (loss.used or loss.read)
+
+
 def _losses(history: History, opt: Opt, course: Course) -> list[Loss]:
     """Those that it steps on, or else follows; the latest to appear first."""
     fed = [loss for loss in history.losses.values() if opt in loss.feeds]
-    before = [loss for loss, _ in course.follows.most_common(2)]
+    before = [*filter(None, [course.last_loss]), *(loss for loss, _ in course.follows.most_common(2))]
     return [*before, *fed[::-1]] if course.empty_in_a_row or not fed else fed[::-1]
 
 
@@ -67,7 +73,7 @@ def _cause(param: Param, course: Course, losses: list[Loss]) -> _Cause:
 def _severity(history: History, course: Course, cause: _Cause, params: set[Param]) -> Severity:
     if course.empty_in_a_row >= _FEWEST and course.idle.keys() >= course.trainable:
         # A network whose turn is over, or has not come, is not run at all.
-        waiting = cause.kind == "unused" and (course.trained or not history.complete)
+        waiting = cause.kind == "unused" and (course.trained or not history.complete) and not _in_vain(course)
         return "note" if waiting else "error"
     # A part that has trained and no longer does belongs to an earlier stage or task, as often as not.
     if cause.kind == "unused" or params <= course.trained:
