@@ -72,7 +72,7 @@ def test_a_rescaled_gradient_is_still_the_backward_s_but_a_rewritten_one_is_not(
         for p in parameters:
             p.grad.data.copy_(torch.randn_like(p))
 
-    assert rules_of(1) == ["stale-grad"]
+    assert rules_of(1, after_backward=halve) == ["stale-grad"]
     assert rules_of(1, after_backward=halve, after_step=set_to_none) == []
     assert rules_of(1, after_backward=rewrite) == []
 
@@ -86,3 +86,13 @@ def test_a_gradient_of_zero_has_not_been_cleared():
             (0 * net(torch.randn(4, 3)).sum()).backward()
             optimizer.step()
     assert report.findings == []
+
+
+def test_clamping_by_hand_is_a_clip_and_hides_nothing():
+    def clamp(parameters):
+        for p in parameters:
+            p.grad.data.clamp_(-1e-3, 1e-3)
+
+    assert rules_of(1, after_backward=clamp, after_step=set_to_none) == []
+    assert rules_of(1, after_backward=clamp) == ["stale-grad"]
+    assert rules_of(1, after_step=clamp, before_backward=set_to_none) == ["clip"]

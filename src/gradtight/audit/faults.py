@@ -75,6 +75,7 @@ def describe(cut: Cut) -> str:
     """What a cut does, as a remark on its line."""
     return {
         "no_grad": "runs with gradients off",
+        "checkpoint": "a reentrant checkpoint gives gradient only if an input requires it, and never under inputs=",
         "frozen": "runs while the weights are frozen",
         "autograd.grad": "returns a constant without create_graph=True",
         "detach": "detaches here",
@@ -95,6 +96,7 @@ def remedy(cut: Cut) -> str:
         "grad": f"at {line}, use torch.autograd.grad(..., create_graph=True) in place of .grad",
         "detach": f"use the tensor as it was before the detach at {line}; detach only what must not train",
         "all_gather": f"at {line}, use torch.distributed.nn.functional.all_gather, which passes gradient",
+        "checkpoint": f"pass use_reentrant=False at {line}",
         "data": f"drop .data at {line}",
         "item": f"keep the value a tensor at {line}",
         "float": f"keep the value a tensor at {line}",

@@ -210,7 +210,7 @@ class Misscaled:
     opt: Opt
     loss: Loss
     site: Site
-    stage: Literal["clip", "step"]
+    at_clip: bool
     applied: float
     factor: float
     unscales: tuple[Site, ...]

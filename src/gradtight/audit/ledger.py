@@ -1,6 +1,5 @@
 """The ledger: it follows each gradient from the backward that made it to the step or clearing that ends it."""
 
-import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +8,8 @@ from gradtight.audit.bounds import Bounds
 from gradtight.audit.clip_book import ClipBook
 from gradtight.audit.deposits import Deposit, by_owners, consolidated
 from gradtight.audit.graph_book import note_graph
-from gradtight.audit.history import History, Losing, Loss, Misscaled, Scheduling, Use
+from gradtight.audit.history import History, Losing, Loss, Scheduling, Use
+from gradtight.audit.scale_book import check_scale, rescaled, unscaled
 from gradtight.audit.step_book import StepBook
 from gradtight.audit.timeline import Timeline
 from gradtight.probe import events as e
@@ -25,6 +25,8 @@ class Ledger:
         self.timeline = Timeline()
         self._deposits: list[Deposit] = []
         self._patterns = 0
+        self._sightings = 0
+        """Of dead terms and stale graphs, which are news too."""
         self._steps = StepBook(self.history)
         self._clips = ClipBook(self.history)
         self._bounds = Bounds(self.history)
@@ -51,7 +53,8 @@ class Ledger:
         if self.timeline.open:
             self.timeline.add(event, self._steps.last_loss)
         history, known = self.history, self._patterns
-        self._patterns = len(history.losses) + len(history.mixes) + len(history.clippings) + len(history.misscaled)
+        tallies = len(history.losses) + len(history.mixes) + len(history.clippings) + len(history.misscaled)
+        self._patterns = tallies + self._sightings
         if self._patterns > known:
             self._bounds.trim()
         return self._patterns > known
@@ -71,7 +74,7 @@ class Ledger:
         if event.graph:
             known = len(loss.terms) + len(loss.stale)
             note_graph(loss, event.graph, event.sketch)
-            self._patterns -= len(loss.terms) + len(loss.stale) > known  # makes it news
+            self._sightings += len(loss.terms) + len(loss.stale) - known
         for deposit in self._deposits:
             deposit.latest = False
         for owners, params in groups.items():
@@ -87,7 +90,7 @@ class Ledger:
         deposits = self._on(self._steps.params_of(event.opt))
         for deposit in deposits:
             if not deposit.used_by:
-                self._check_scale(deposit, event.opt, event.site, event.grad_scale)
+                check_scale(self.history, deposit, event.opt, event)
         self._clips.stepped(event, deposits)
         self._steps.stepped(event, deposits)
 
@@ -138,20 +141,17 @@ class Ledger:
         self._steps.wrote(None, event.params)
 
     def _rescale(self, event: e.Rescale) -> None:
-        for deposit in self._on(event.params):
-            if deposit.used_by:  # decayed on purpose, in place of clearing
+        deposits = self._on(event.params)
+        decayed = all(deposit.used_by for deposit in deposits)  # on purpose, in place of clearing
+        for deposit in deposits:
+            rescaled(deposit, event.factor)
+            if decayed:
                 deposit.loss, deposit.used_by = None, frozenset()
-            net = max(deposit.scales, default=1.0) / deposit.divided
-            if net != 1 and math.isclose(event.factor * net, 1, rel_tol=1e-3):
-                deposit.divided *= net
-            elif event.factor > 2 or abs(math.log(event.factor * net)) < abs(math.log(net)) / 2:
-                deposit.scales = frozenset()
 
     def _unscale(self, event: e.Unscale) -> None:
         for deposit in self._on(event.params):
             if not deposit.used_by:
-                deposit.divided *= event.scale
-                deposit.unscales = (*deposit.unscales[-2:], event.site)
+                unscaled(deposit, event)
 
     def _clip(self, event: e.Clip) -> None:
         if not event.limit < _NO_LIMIT:
@@ -160,23 +160,8 @@ class Ledger:
         deposits = self._on(event.params)
         for deposit in deposits:
             for opt in () if deposit.used_by else deposit.owners:
-                self._check_scale(deposit, opt, event.site, 1.0, event.limit)
+                check_scale(self.history, deposit, opt, event)
         self._clips.clipped(event, deposits)
-
-    def _check_scale(
-        self, deposit: Deposit, opt: e.Opt, site: Site, divisor: float, limit: float | None = None
-    ) -> None:
-        for scale in deposit.scales:
-            factor = scale / deposit.divided / divisor
-            # A limit that was multiplied by the scale clips scaled gradients rightly.
-            if not deposit.loss or math.isclose(factor, 1, rel_tol=1e-3) or (limit and _scaled(limit, factor)):
-                continue
-            key = opt, deposit.loss, site, factor > 1
-            if key not in self.history.misscaled:
-                stage: Any = "step" if limit is None else "clip"
-                self.history.misscaled[key] = Misscaled(opt, deposit.loss, site, stage, scale, factor, deposit.unscales)
-            self.history.misscaled[key].count += 1
-            return
 
     def _forward(self, event: e.Forward) -> None:
         for param, site in event.used.items():
@@ -224,9 +209,3 @@ class Ledger:
         if self._bounds.forget(event.thing):
             self._steps.forget(event.thing)
             self._clips.forget(event.thing)
-
-
-def _scaled(limit: float, factor: float) -> bool:
-    plain = float(f"{limit / factor:.1e}")
-    typed = limit == float(f"{limit:.1e}")
-    return factor > 1 and (limit * 4 >= factor or (not typed and math.isclose(limit / factor, plain)))

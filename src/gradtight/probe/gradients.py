@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gradtight.probe.events import Assign, Clear, Event, Param, Params, Read, Rescale
+from gradtight.probe.events import Assign, Clear, Clip, Event, Param, Params, Read, Rescale
 from gradtight.probe.hooks import Hooks, uncompiled
 from gradtight.probe.peeks import Peek, peek
 from gradtight.probe.registry import Registry, Slot, params_of
@@ -47,6 +47,7 @@ class Gradients:
         self._emit = emit
         self._touched: dict[Slot, None] = {}
         self._normed: set[Slot] = set()
+        self._clamped: dict[Slot, Site] = {}
         self._site: Site | None = None
         registry.on_new = self._adopt
         self._patch = hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
@@ -102,6 +103,7 @@ class Gradients:
         if dropped := [slot for slot in slots if slot.state is None]:
             self._emit(Clear(params_of(dropped)))
         for slot in slots if self._touched else ():
+            self._clamped.pop(slot, None)
             slot.read = False
             self._touched.pop(slot, None)
 
@@ -139,6 +141,8 @@ class Gradients:
             slot.read |= intent is Peek.READ
             if intent is Peek.NORM:
                 self._normed.add(slot)
+            elif intent is Peek.CLAMP:
+                self._clamped[slot] = call_site()
             self._touch(slot, clearing=intent is Peek.WIPE)
 
     def _assigned(self, parameter: nn.Parameter) -> None:
@@ -152,6 +156,8 @@ class Gradients:
             self._site = call_site()
 
     def _report(self, slots: list[Slot]) -> None:
+        if self._clamped:
+            self._report_clamps()
         read = params_of(slot for slot in slots if slot.read)
         factors = {slot.param: self._change(slot) for slot in slots}
         site, self._site = self._site, None
@@ -171,6 +177,15 @@ class Gradients:
             self._emit(Assign(changed))
         elif changed:
             self._emit(Rescale(changed, min(factors[param] or 1 for param in changed)))
+
+    def _report_clamps(self) -> None:
+        """A clamped gradient is still the backward's, whatever that has done to its extremes."""
+        clamped, self._clamped = self._clamped, {}
+        self._emit(Clip(params_of(clamped), next(iter(clamped.values())), by_norm=False))
+        for slot in clamped:
+            gradient = None if slot.read or slot.assigned else _gradient(slot)
+            if gradient is not None and (now := extremes(gradient)) != (0, 0):
+                slot.mark = now
 
     def _change(self, slot: Slot) -> float | None:
         """By what factor the gradient has changed; None if it is a new one."""

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradtight.probe.backwards import scales_of
 from gradtight.probe.events import Culprit, Cut, Param, Params
@@ -15,7 +16,7 @@ from gradtight.probe.flows import Behind, Flow, Flows, merged, sources_of
 from gradtight.probe.nodes import OPERANDS, SITE, TAPPED, Node
 from gradtight.probe.reach import reach
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
-from gradtight.probe.sites import Site, call_site
+from gradtight.probe.sites import Site, call_site, frames
 from gradtight.probe.terms import Operand
 from gradtight.probe.values import extremes, is_finite
 
@@ -145,6 +146,10 @@ class Operations:
     def _cut(self, name: str) -> Cut:
         if torch.is_grad_enabled() or name in _EXITS:
             return Cut(name.strip("_"), call_site())
+        # A reentrant checkpoint turns gradients off as well, though nobody asked for that.
+        if any(frame.f_code is CheckpointFunction.forward.__code__ for frame in frames()):
+            self._no_grad = None
+            return Cut("checkpoint", call_site())
         return Cut("no_grad", self._no_grad or call_site())
 
     def _operands(self, name: str, args: Sequence[Any], result: Tensor) -> list[Operand]:

@@ -6,7 +6,6 @@ from itertools import islice
 from types import CodeType, FrameType
 
 _ALIASES = frozenset({"data", "detach"})
-_WIPES = frozenset({"zero_", "fill_", "detach_", "requires_grad_"})
 _METADATA = frozenset({"shape", "dtype", "device", "is_sparse", "layout", "grad_fn", "requires_grad", "size"})
 _KEPT = 10_000
 
@@ -14,9 +13,16 @@ _KEPT = 10_000
 class Peek(Enum):
     TEST = "asks whether there is one, or what kind"
     WIPE = "clears it"
+    CLAMP = "clips it by value"
     NORM = "takes its norm, as logging does"
     READ = "may do anything"
 
+
+_METHODS = {
+    **dict.fromkeys(("zero_", "fill_", "detach_", "requires_grad_"), Peek.WIPE),
+    **dict.fromkeys(("clamp_", "clip_"), Peek.CLAMP),
+    "norm": Peek.NORM,
+}
 
 # Hashing a code object is slow, so the key has its id and the value keeps it alive.
 _known: dict[tuple[int, int], tuple[Peek, CodeType]] = {}
@@ -43,9 +49,7 @@ def _classify(code: CodeType, offset: int) -> Peek:
     is_none = first.opname == "LOAD_CONST" and first.argval is None and any(i.opname == "IS_OP" for i in following[1:2])
     if is_none or first.opname.endswith("_NONE") or name in _METADATA:
         return Peek.TEST
-    if name == "norm":
-        return Peek.NORM
-    return Peek.WIPE if name in _WIPES else Peek.READ
+    return _METHODS.get(name or "", Peek.READ)
 
 
 def _attribute(instruction: dis.Instruction) -> str | None:

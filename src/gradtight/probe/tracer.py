@@ -61,7 +61,7 @@ class Tracer(TorchFunctionMode):
         if name in _IGNORED or torch._C._are_functorch_transforms_active():
             return func(*args, **kwargs)
         self.budget -= 1
-        in_place = name.endswith("_") and (name == "__setitem__" or not name.endswith("__"))
+        in_place = name.endswith("_") and (name in ("__setitem__", "__set__") or not name.endswith("__"))
         edited = self._hooks.run(self._editing, args[0]) if in_place and args else None
         result = func(*args, **kwargs)
         if edited:

@@ -10,7 +10,7 @@ from gradtight.probe.sites import Site
 def check(history: History) -> Iterator[Fault]:
     reported = set()
     # A step on the wrong scale is the root of a clip on it.
-    for case in sorted(history.misscaled.values(), key=lambda case: case.stage == "clip"):
+    for case in sorted(history.misscaled.values(), key=lambda case: case.at_clip):
         # Scaled gradient that only passes through is no concern of this optimizer's clip.
         if case.opt not in reported and case.opt in case.loss.used:
             reported.add(case.opt)
@@ -24,9 +24,12 @@ def _fault(history: History, case: Misscaled) -> Fault:
     opt = case.opt
     size = f"{case.factor:,.6g} times too large" if case.factor > 1 else f"{1 / case.factor:,.6g} times too small"
     scaled = f"scaled it by {case.applied:,.6g}" if case.applied != 1 else "was not scaled, or not every term"
-    spots = [Spot(case.site, case.stage, f"used it {size}"), Spot(case.loss.site, "backward", scaled)]
+    spots = [
+        Spot(case.site, "clip" if case.at_clip else "step", f"used it {size}"),
+        Spot(case.loss.site, "backward", scaled),
+    ]
     spots[1:1] = [Spot(site, "unscale", "divided it by the scale") for site in case.unscales[:1]]
-    what = "has its gradient clipped while it is" if case.stage == "clip" else "steps on gradient that is"
+    what = "has its gradient clipped while it is" if case.at_clip else "steps on gradient that is"
     return Fault(
         "loss-scale",
         "error",
@@ -44,7 +47,7 @@ def _fix(case: Misscaled) -> str:
     name = case.opt.name
     if case.applied == 1:
         return "run this backward on scaler.scale(loss), or through the framework's own backward"
-    if case.stage == "clip":
+    if case.at_clip:
         return f"call scaler.unscale_({name}) before the clip"
     if len(case.unscales) > 1:
         return "unscale once: give scaler.unscale_ and scaler.step the same object, not a wrapper and its inner"

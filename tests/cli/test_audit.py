@@ -1,0 +1,57 @@
+import json
+import sys
+from pathlib import Path
+
+from gradtight.cli.main import main
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "leaking_gan.py"
+STALE = """
+import torch
+first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(second.parameters())
+loss = second(first(torch.ones(1, 2))).sum()
+loss.backward(retain_graph=True)
+optimizer.step()
+loss.backward()
+"""
+
+
+def audit(folder, *arguments):
+    status = main(["audit", "--json", str(folder / "report.json"), *map(str, arguments)])
+    return status, json.loads((folder / "report.json").read_text())
+
+
+def test_the_example_leaks_and_its_fix_works(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(EXAMPLE.parent)
+    status, report = audit(tmp_path, EXAMPLE.name)
+    (finding,) = report["findings"]
+    assert (status, report["format"], report["steps"], report["unchecked"]) == (1, 1, 24, [])
+    assert (finding["rule"], finding["optimizer"], finding["count"]) == ("leak", "opt_d", 11)
+    assert "disc.0.weight" in finding["parameters"]
+    assert [(place["file"], place["role"], place["source"]) for place in finding["locations"][:2]] == [
+        (EXAMPLE.name, "backward", "loss_g.backward()"),
+        (EXAMPLE.name, "step", "opt_d.step()"),
+    ]
+    assert "error[leak]: opt_d steps on gradient from loss_g" in capfd.readouterr().err
+
+    _, call, _, _, line, *_ = finding["fix"].replace(",", "").split()
+    lines = EXAMPLE.read_text().splitlines()
+    lines.insert(int(line) - 1, f"    {call}")
+    (tmp_path / "fixed.py").write_text("\n".join(lines))
+    status, report = audit(tmp_path, "--steps", 10, tmp_path / "fixed.py")
+    assert (status, report["steps"]) == (0, 10)
+    assert [list(loss["feeds"]) for loss in report["losses"]] == [["opt_d"], ["opt_g"]]
+
+
+def test_a_crash_on_a_stale_graph_is_explained(tmp_path):
+    status, report = audit(tmp_path, "--", sys.executable, "-c", STALE)
+    (finding,) = report["findings"]
+    assert (status, finding["rule"]) == (1, "stale-graph")
+    assert [place["line"] for place in finding["locations"]] == [7, 8, 5]
+    assert "modified by an inplace operation" in report["failure"]
+
+
+def test_no_verdict_without_a_step_or_after_a_failure(tmp_path):
+    for code, failure in (("pass", None), ("raise SystemExit(5)", "exit status 5")):
+        status, report = audit(tmp_path, "--", sys.executable, "-c", code)
+        assert (status, report["steps"], report["failure"]) == (3, 0, failure)
