@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
@@ -35,6 +36,12 @@ class Frozen:
             for complaint, note in _NOTES.items():
                 if complaint in str(error):
                     error.add_note(note)
+
+
+def make_compiled_modules_notice_freezing() -> None:
+    """Before 2.13, torch.compile keeps using a graph that it made for frozen parameters after they have thawed."""
+    if torch.__version__ < "2.13":
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False
 
 
 def _checkpoint_with_gradient(function: Any, *arguments: Any) -> Any:

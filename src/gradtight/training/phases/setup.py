@@ -11,6 +11,7 @@ from gradtight.training.discovery import networks_of
 from gradtight.training.generators import Generators, generators_of
 from gradtight.training.phases.buffers import BufferState
 from gradtight.training.phases.draws import Draws
+from gradtight.training.phases.frozen import make_compiled_modules_notice_freezing
 from gradtight.training.phases.precision import Precision, autocast
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.skipping import on_all_or_none
@@ -31,6 +32,7 @@ class Setup:
     ) -> None:
         self.forward, self.precision = forward, precision
         self._cores, self._modules, self._state = cores, modules, state
+        make_compiled_modules_notice_freezing()
         wrappers = Wrappers()
         self.layouts = [core.refresh_layout(wrappers) for core in cores]
         self.device = self.layouts[0].parameters[0].device
