@@ -6,12 +6,25 @@ and now and then. Awake, every gradient is followed. Dozing, only the order of t
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
-FIRST = 32
-AFTER_NEWS = 16
-ROUTINE = 6
-LONGEST_GAP = 500
-AWAKE_AFTER_NEWS = 128
+
+class _Looks(NamedTuple):
+    """How many passes each kind of close look takes."""
+
+    first: int
+    after_news: int
+    routine: int
+    shortest_gap: int
+
+
+_SMALL, _LARGE = _Looks(32, 16, 6, 0), _Looks(12, 8, 4, 400)
+# A graph of more nodes than this makes tracing dear, and looks shorter.
+_LARGE_GRAPH = 300
+_LONGEST_GAP = 500
+# The first look lasts for this many steps at least, unless a window of accumulation is very long.
+_FIRST_STEPS, _LONGEST_FIRST = 3, 200
+_AWAKE_AFTER_NEWS = 128
 # A pair of calls is followed this often before it can be dozed through, however rarely it comes.
 _FAMILIAR = 8
 _MOST_PAIRS = 10_000
@@ -29,10 +42,17 @@ class Attention:
         self.restless = False
         """Set where faults hide in values and not in the order of calls, as under a loss scaler."""
         self._woken = woken
-        self._close_until = FIRST
-        self._awake_until = AWAKE_AFTER_NEWS
+        self._looks = _SMALL
+        self._steps = 0
+        self._last_news = 0
+        self._routine_until = 0
+        self._awake_until = _AWAKE_AFTER_NEWS
         self._last: Hashable = None
         self._pairs: Counter[Hashable] = Counter()
+
+    @property
+    def _close_until(self) -> int:
+        return max(self._looks.first, self._last_news + self._looks.after_news, self._routine_until)
 
     def skips(self, call: Hashable) -> bool:
         """Take note of a call, and say whether it can go unexamined."""
@@ -49,21 +69,26 @@ class Attention:
         """A backward has ended."""
         self.close_passes += self.close
         self.passes += 1
-        self.close = self.passes < self._close_until
+        self.close = self.passes < self._close_until or (self._steps < _FIRST_STEPS and self.passes < _LONGEST_FIRST)
+
+    def walked(self, nodes: int) -> None:
+        if nodes > _LARGE_GRAPH:
+            self._looks = _LARGE
 
     def rest(self) -> None:
         """A step has ended, which is where dozing may begin or end."""
-        if self.passes >= self._close_until + min(self._close_until, LONGEST_GAP):
-            self._close_until, self.close = self.passes + ROUTINE, True
+        self._steps += 1
+        until = self._close_until
+        if self.passes >= until + min(max(until, self._looks.shortest_gap), _LONGEST_GAP):
+            self._routine_until, self.close = self.passes + self._looks.routine, True
             self.wake()
         self.dozing = self.passes >= self._awake_until and not (self.close or self.restless)
 
     def news(self) -> None:
-        self._awake_until = self.passes + AWAKE_AFTER_NEWS
+        self._awake_until = self.passes + _AWAKE_AFTER_NEWS
         self.wake()
         if self.close_passes < _FREE_OF_CHARGE + _LARGEST_SHARE * self.passes:
-            self._close_until = max(self._close_until, self.passes + AFTER_NEWS)
-            self.close = True
+            self._last_news, self.close = self.passes, True
 
     def wake(self) -> None:
         if self.dozing:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
@@ -28,17 +28,23 @@ _EXITS = frozenset({"item", "__float__", "numpy", "__array__"})
 _OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as", "autograd.grad"})
 _CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|mean|std|var$|entropy|loss|attention")
 _GATHERS = frozenset({"all_gather", "all_gather_into_tensor", "all_gather_single"})
+_CONTAINERS = (list, tuple, dict)
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 _ENTRIES = frozenset({"tensor", "as_tensor", "new_tensor"})
 
 
-def tensors_in(values: Any, depth: int = 3) -> Iterator[Tensor]:
+def tensors_in(values: Any, depth: int = 3) -> list[Tensor]:
     if isinstance(values, Tensor):
-        yield values
-    elif depth and isinstance(values, list | tuple | dict):
-        items = list(values.values()) if isinstance(values, dict) else values
-        if len(items) <= 16 or not isinstance(items[0], int | float | str):
-            for item in items:
-                yield from tensors_in(item, depth - 1)
+        return [values]
+    if not (depth and isinstance(values, _CONTAINERS)):
+        return []
+    items = list(values.values()) if isinstance(values, dict) else values
+    found = []
+    # A long list of numbers is data.
+    for item in () if len(items) > 16 and type(items[0]) in _SCALARS else items:
+        if type(item) not in _SCALARS:
+            found += [item] if isinstance(item, Tensor) else tensors_in(item, depth - 1)
+    return found
 
 
 class Operations:
@@ -72,17 +78,17 @@ class Operations:
             for given, output in zip(tensors_in(args), result, strict=True):
                 self._computed(name, [given], [given], [output])
         elif name in _GATHERS and len(args) > 1:
-            self._computed(name, args, list(tensors_in(args[1])), list(tensors_in(args[0])))
+            self._computed(name, args, tensors_in(args[1]), tensors_in(args[0]))
         elif name in _ENTRIES:
             self._entered(name, args[name == "new_tensor" :][:1], result)
-        elif outputs := list(tensors_in(args[0] if name == "__setitem__" else result)):
+        elif outputs := tensors_in(args[0] if name == "__setitem__" else result):
             if name in _OF_FIRST:
-                self._computed(name, args, list(tensors_in(args[:1])), outputs)
+                self._computed(name, args, tensors_in(args[:1]), outputs)
             elif not (name.endswith("_like") or name.startswith("new_")):
-                self._computed(name, args, [*tensors_in(args), *tensors_in(kwargs)], outputs)
+                self._computed(name, args, tensors_in([*args, *kwargs.values()]), outputs)
 
     def _entered(self, name: str, data: Sequence[Any], result: Tensor) -> None:
-        if tensors := list(tensors_in(data)):
+        if tensors := tensors_in(data):
             self._computed(name, data, tensors, [result])
         elif data:
             numbers = data[0][:16] if isinstance(data[0], list | tuple) else data
@@ -111,9 +117,8 @@ class Operations:
 
     def _note_uses(self, inputs: list[Tensor]) -> None:
         slots = [slot for slot in map(self._registry.find, inputs) if slot]
-        for slot in slots:
-            if slot.param not in self.used:
-                self.used[slot.param] = call_site()
+        if first := [slot.param for slot in slots if slot.param not in self.used]:
+            self.used.update(dict.fromkeys(first, call_site()))
         if (orphans := [slot.param for slot in slots if not slot.param.owners]) and len(slots) < len(inputs):
             masks = [self._live(tensor) for tensor in inputs]
             on_output = any(mask & owner.mask for mask in masks for owner in self._registry.owners.values())

@@ -79,6 +79,7 @@ class Passes:
             self._closeup.name()
         self._gradients.settle(list(registry.slots.values()), thorough=True)
         if walk:
+            self._attention.walked(len(walk.edges))
             self._graph = self._closeup.describe(walk, call)
             self._before = _sketch(registry.slots_in(walk.mask))
         return walk
