@@ -1,0 +1,305 @@
+"""Cases for two ranks, each with data of its own."""
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.nn.utils import clip_grad_norm_
+
+import gradtight as gt
+from tests.audit.generalisation.kit import adam, gan, mlp, mse, scaler, sgd
+
+
+def _shard_of_data(count=10):
+    return list(torch.randn(count, 8, 4, generator=torch.Generator().manual_seed(dist.get_rank())))
+
+
+def _sharded(network):
+    return fully_shard(network, mesh=init_device_mesh("cpu", (2,)))
+
+
+def _average(tensors):
+    for tensor in tensors:
+        dist.all_reduce(tensor)
+        tensor /= 2
+
+
+def no_sync_covers_the_whole_window(fault):
+    net = DDP(mlp())
+    optimizer = sgd(net)
+    for x in _shard_of_data():
+        with net.no_sync():  # expect: rank-drift
+            mse(net(x), x).backward()  # expect: rank-drift
+        if not fault:
+            mse(net(-x), -x).backward()
+        optimizer.step()  # expect: rank-drift
+        optimizer.zero_grad()
+    return net
+
+
+def only_the_generator_is_wrapped(fault):
+    G, D = gan()
+    G, D = DDP(G), D if fault else DDP(D)  # expect: rank-drift
+    opt_g, opt_d = adam(G), adam(D)
+    for x in _shard_of_data():
+        fake = G(x)
+        opt_d.zero_grad()
+        (mse(D(x), 1) + mse(D(fake.detach()), 0)).backward()  # expect: rank-drift
+        opt_d.step()  # expect: rank-drift
+        opt_g.zero_grad()
+        mse(D(fake), 1).backward()
+        opt_g.step()
+    return G, D
+
+
+def averaged_by_hand_from_different_starts(fault):
+    torch.manual_seed(dist.get_rank())  # expect: rank-drift
+    net = mlp()  # expect: rank-drift
+    if not fault:
+        for p in net.parameters():
+            dist.broadcast(p.data, 0)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.1)  # expect: rank-drift
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x), x).backward()  # expect: rank-drift
+        _average(p.grad for p in net.parameters())
+        optimizer.step()  # expect: rank-drift
+    return net
+
+
+def scheduler_steps_on_one_rank(fault):
+    net = DDP(mlp())
+    optimizer = sgd(net)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)  # expect: rank-drift|scheduler
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x), x).backward()
+        optimizer.step()  # expect: rank-drift|scheduler
+        if not fault or dist.get_rank() == 0:
+            schedule.step()  # expect: rank-drift|scheduler
+    return net
+
+
+def gradient_assigned_past_the_wrapper(fault):
+    net = DDP(mlp())
+    optimizer, parameters = adam(net), list(net.parameters())
+    for x in _shard_of_data():
+        slopes = torch.autograd.grad(mse(net.module(x), x), parameters)  # expect: rank-drift
+        for p, slope in zip(parameters, slopes, strict=True):
+            p.grad = slope.contiguous()  # expect: rank-drift
+        if not fault:
+            _average(p.grad for p in parameters)
+        optimizer.step()  # expect: rank-drift
+    return net
+
+
+def one_rank_skips_a_step(fault):
+    net = DDP(mlp())
+    optimizer = adam(net)
+    for i, x in enumerate(_shard_of_data(14)):
+        optimizer.zero_grad()
+        mse(net(x), x).backward()  # expect: rank-drift
+        if i % 5 != 4 or (fault and dist.get_rank() == 0):  # expect: rank-drift
+            optimizer.step()  # expect: rank-drift
+    return net
+
+
+def wrapped_gan_leaks(fault):
+    G, D = (DDP(net, gradient_as_bucket_view=True) for net in gan())
+    opt_g, opt_d = adam(G), adam(D)
+    for x in _shard_of_data():
+        fake = G(x)
+        mse(D(fake), 1).backward()  # expect: leak
+        opt_g.step()
+        opt_g.zero_grad(set_to_none=False)
+        if not fault:
+            opt_d.zero_grad(set_to_none=False)
+        mse(D(torch.cat([x, fake.detach()])), torch.arange(16)[:, None].lt(8).float()).backward()
+        opt_d.step()  # expect: leak
+        opt_d.zero_grad(set_to_none=False)
+    return G, D
+
+
+def sharded_gan_leaks(fault):
+    G, D = map(_sharded, gan())
+    opt_g, opt_d = adam(G), adam(D)
+    for x in _shard_of_data():
+        if not fault:
+            opt_d.zero_grad()
+        (mse(D(x), 1) + mse(D(G(x).detach()), 0)).backward()
+        clip_grad_norm_(D.parameters(), 0.5)
+        opt_d.step()  # expect: leak
+        opt_d.zero_grad()
+        opt_g.zero_grad()
+        mse(D(G(x)), 1).backward()  # expect: leak
+        opt_g.step()
+    return G, D
+
+
+def optimizer_is_built_before_sharding(fault):
+    net = mlp()
+    early = torch.optim.Adam(net.parameters())  # expect: unowned|unreached
+    _sharded(net)  # expect: unowned|unreached
+    optimizer = early if fault else adam(net)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x), x).backward()  # expect: unowned|unreached
+        optimizer.step()  # expect: unowned|unreached
+    return net
+
+
+def sharded_is_never_cleared(fault):
+    net = _sharded(mlp())
+    optimizer = sgd(net)
+    for x in _shard_of_data():
+        mse(net(x), x).backward()  # expect: stale-grad
+        optimizer.step()  # expect: stale-grad
+        if not fault:
+            optimizer.zero_grad()
+    return net
+
+
+def local_steps_with_periodic_averaging():
+    net = mlp()
+    optimizer, averager = sgd(net), PeriodicModelAverager(period=3)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x), x).backward()
+        optimizer.step()
+        averager.average_parameters(net.parameters())
+    return net
+
+
+def optimizer_state_is_sharded():
+    net = DDP(mlp())
+    optimizer = ZeroRedundancyOptimizer(net.parameters(), torch.optim.Adam)
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x), x).backward()
+        clip_grad_norm_(net.parameters(), 0.1)
+        optimizer.step()
+        schedule.step()
+    return net
+
+
+def compressed_scaled_and_with_batch_norm():
+    net, amp = DDP(nn.Sequential(mlp(), nn.BatchNorm1d(4)), static_graph=True), scaler(init_scale=2.0**19)
+    net.register_comm_hook(None, fp16_compress_hook)
+    optimizer = sgd(net)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        amp.scale(mse(net(x), x)).backward()
+        amp.step(optimizer)
+        amp.update()
+    return net
+
+
+def each_rank_optimizes_an_attack_of_its_own():
+    net = DDP(mlp())
+    optimizer = sgd(net)
+    for x in _shard_of_data():
+        delta = torch.zeros_like(x, requires_grad=True)
+        attacker = torch.optim.SGD([delta], lr=0.1, maximize=True)
+        mse(net(x + delta), x).backward()
+        attacker.step()
+        optimizer.zero_grad()
+        mse(net(x + delta.detach()), x).backward()
+        optimizer.step()
+    return net
+
+
+def ranks_take_different_branches():
+    class Branches(nn.ModuleList):
+        def forward(self, x, index):
+            return self[index](x)
+
+    net = DDP(Branches([mlp(), mlp()]), find_unused_parameters=True)
+    optimizer = adam(net)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x, dist.get_rank()), x).backward()
+        optimizer.step()
+    return net
+
+
+def one_rank_runs_out_of_data():
+    net = DDP(mlp())
+    optimizer = sgd(net)
+    with net.join():
+        for x in _shard_of_data(7 + 3 * dist.get_rank()):
+            optimizer.zero_grad()
+            mse(net(x), x).backward()
+            optimizer.step()
+    return net
+
+
+def pipeline_of_two_stages():
+    torch.manual_seed(dist.get_rank())
+    stage = mlp()
+    optimizer = sgd(stage)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        received = torch.empty(8, 4)
+        if dist.get_rank() == 0:
+            output = stage(x)
+            dist.send(output.detach(), 1)
+            dist.recv(received, 1)
+            output.backward(received)
+        else:
+            dist.recv(received, 0)
+            mse(stage(received.requires_grad_()), x).backward()
+            dist.send(received.grad, 0)
+        optimizer.step()
+    return stage
+
+
+def gathered_features_lose_their_graph(fault):
+    net = DDP(mlp())
+    optimizer = sgd(net)
+    for x in _shard_of_data():
+        z = net(x)
+        gathered = [torch.empty_like(z) for _ in range(2)]
+        dist.all_gather(gathered, z)  # expect: dead-term
+        if not fault:
+            gathered[dist.get_rank()] = z
+        loss = mse(z, x) + torch.cat(gathered).var(0).mean()  # expect: dead-term
+        optimizer.zero_grad()
+        loss.backward()  # expect: dead-term
+        optimizer.step()
+    return net
+
+
+def updaters_under_ddp():
+    return _own_training(lambda network: DDP(network, gradient_as_bucket_view=True))
+
+
+def updaters_under_fsdp():
+    return _own_training(_sharded)
+
+
+def _own_training(wrap):
+    G, D = map(wrap, gan())
+    d, g = (gt.Updater(adam(network), clip_norm=0.1) for network in (D, G))
+
+    def r1(x, fake):
+        (slope,) = d.grad(D(x.requires_grad_()).float().sum(), x, create_graph=True)
+        return slope.square().mean()
+
+    phases = [
+        gt.Phase("d", d, lambda x, fake: mse(D(x), 1) + mse(D(fake), 0)),
+        gt.Phase("r1", d, r1, every=4),
+        gt.Phase("g", g, lambda x, fake: mse(D(fake), 1)),
+    ]
+    engine = gt.Engine(phases, forward=G, precision="fp16", microbatches=2)
+    for x in _shard_of_data():
+        engine.step(x)
+    g = gt.Updater(sgd(G), accumulate=2)
+    for x in _shard_of_data():
+        g.minimize(mse(D(G(x)), 1))
+    return G, D
