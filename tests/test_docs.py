@@ -2,9 +2,12 @@
 
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import gradtight as gt
 
@@ -39,3 +42,19 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_api_page_has_every_public_name():
     page = (ROOT / "docs" / "api.md").read_text("utf-8")
     assert [name for name in gt.__all__ if f"gt.{name}" not in page] == []
+
+
+def test_the_readmes_audit_is_what_the_command_prints():
+    command, shown = re.search(r"```console\n\$ (.*?)\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL).groups()
+    done = subprocess.run([sys.executable, "-m", *command.split()], cwd=ROOT, capture_output=True, text=True)
+    assert shown in done.stderr
+
+
+def test_the_readmes_loop_trains():
+    G, D = torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)
+    before = [each.clone() for each in (G.weight, D.weight)]
+    names = {"G": G, "D": D, "opt_g": torch.optim.SGD(G.parameters()), "opt_d": torch.optim.SGD(D.parameters())}
+    names |= {"loader": torch.randn(2, 4, 2), "noise": lambda: torch.randn(4, 2)}
+    names |= {"d_loss": lambda real, fake: (fake - real).mean(), "g_loss": lambda fake: -fake.mean()}
+    exec(re.search(r"```py\n(.*?)```", PAGES[0].read_text("utf-8"), re.DOTALL)[1], names)
+    assert not any(map(torch.equal, before, (G.weight, D.weight)))
