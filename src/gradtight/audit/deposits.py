@@ -24,6 +24,8 @@ class Deposit:
     unscales: tuple[Site, ...] = ()
     used_by: Opts = frozenset()
     read: bool = False
+    spoilt: bool = False
+    """It is not finite, so that dropping it is right."""
     latest: bool = True
     """No backward has come since."""
 
@@ -34,6 +36,7 @@ class Deposit:
     def absorb(self, other: "Deposit") -> None:
         self.params |= other.params
         self.count += other.count
+        self.spoilt |= other.spoilt
         self.latest |= other.latest
         if self.sketch is None or other.sketch is None:
             self.sketch = None

@@ -1,5 +1,6 @@
 """The ledger: it follows each gradient from the backward that made it to the step or clearing that ends it."""
 
+import math
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -79,7 +80,8 @@ class Ledger:
             deposit.latest = False
         for owners, params in groups.items():
             sketch = event.sketch and {p: event.sketch[p] for p in params if p in event.sketch}
-            self._deposits.append(Deposit(loss, params, owners, event.scales, sketch if owners else None))
+            deposit = Deposit(loss, params, owners, event.scales, sketch if owners else None, spoilt=not event.finite)
+            self._deposits.append(deposit)
             if not owners:
                 self.history.orphans.setdefault(loss, Counter()).update(params)
         self._deposits = consolidated(self._deposits)
@@ -96,6 +98,7 @@ class Ledger:
 
     def _clear(self, event: e.Clear) -> None:
         touched = self._on(event.params)
+        spoilt = any(deposit.spoilt for deposit in touched)
         for deposit in touched:
             deposit.params -= event.params
         self._deposits = [deposit for deposit in self._deposits if deposit.params]
@@ -105,7 +108,7 @@ class Ledger:
                 course.cleared = event.site or course.cleared
                 course.clears += 1
                 self._steps.cleared.add(opt)
-                if deposit.loss and not (deposit.used_by or deposit.read):
+                if deposit.loss and not (deposit.used_by or deposit.read or spoilt):
                     self._lose(deposit.loss, opt, deposit.count, event.site)
                 if not any(opt in other.owners for other in self._deposits):
                     self._clips.cleared(opt)
@@ -159,6 +162,7 @@ class Ledger:
             return
         deposits = self._on(event.params)
         for deposit in deposits:
+            deposit.spoilt |= event.norm is not None and not math.isfinite(event.norm)
             for opt in () if deposit.used_by else deposit.owners:
                 check_scale(self.history, deposit, opt, event)
         self._clips.clipped(event, deposits)

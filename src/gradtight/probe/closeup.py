@@ -93,7 +93,7 @@ class CloseUp:
         graph.stale = find_stale(walk, list(self._weights.changes.values()))
         graph.tapped |= self._tapped
         whole = all(age >= self._since for age in walk.age.values() if age >= 0)
-        graph.measuring = self.operations.take_measuring()
+        graph.measuring |= self.operations.take_measuring()
         graph.differentiated = self._registry.params(self.operations.differentiated)
         self.operations.differentiated = 0
         graph.traced = whole and self.tracing

@@ -86,7 +86,7 @@ class Graph:
     solo: Params = frozenset()
     """Parameters of no optimizer that have a term to themselves."""
     measuring: Params = frozenset()
-    """Parameters of no optimizer that were applied both to a trained network's output and to plain data."""
+    """Parameters of no optimizer that make a loss's target, or judge both a network's output and plain data."""
     differentiated: Params = frozenset()
     """Behind an `autograd.grad` with `create_graph`, whose result may rightly not depend on them all."""
     meetings: frozenset[frozenset[Opt]] = frozenset()
@@ -126,6 +126,7 @@ class Backward:
     graph: Graph | None = None
     sketch: Sketch | None = None
     failed: bool = False
+    finite: bool = True
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,7 @@ class Walk:
             order=frozenset(after),
             after={a: self.registry.params(_union(m for (b, _), m in after.items() if b is a)) for a, _ in after},
             solo=self.registry.params(self._solo(_union(owners.values()))),
+            measuring=self.registry.params(self._targets() & ~_union(owners.values())),
             meetings=frozenset(self._meetings(owners)) if few and len(owners) > 1 else frozenset(),
             shares=self._shares(site),
             on_data=not self.weights.issuperset(self.roots),
@@ -111,6 +112,10 @@ class Walk:
     def _solo(self, owned: int) -> int:
         terms = (node for node in self.spine if not is_linear(node) and node not in self.weights)
         return _union(self.reach[node] for node in terms if not self.reach[node] & (owned | INPUT | HIDDEN))
+
+    def _targets(self) -> int:
+        pairs = (node.next_functions for node in self.spine if operation(node).endswith(("Loss", "Entropy", "Logits")))
+        return _union(self.reach[pair[1][0]] for pair in pairs if len(pair) > 1 and pair[0][0] and pair[1][0])
 
     def _flat(self, site: Site) -> dict[Cut, int]:
         flat = [node for node in self.edges if operation(node) in _FLAT]

@@ -126,7 +126,18 @@ class Passes:
         self, call: BackwardCall, slots: list[Slot], graph: Graph | None, sketch: Sketch | None, failed: bool
     ) -> None:
         written = params_of(slots)
-        self._emit(Backward(call.site, written, call.scales, self._names.get(call.site), graph, sketch, failed))
+        self._emit(
+            Backward(
+                call.site,
+                written,
+                call.scales,
+                self._names.get(call.site),
+                graph,
+                sketch,
+                failed,
+                self._evidence[-1][0],
+            )
+        )
         self._gradients.after_backward(slots)
 
     def _arm(self, call: BackwardCall, walk: Walk | None) -> Tripwire | None:

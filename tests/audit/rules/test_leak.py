@@ -67,14 +67,17 @@ def test_a_second_backward_downstream_need_not_be_a_rival(own):
     assert story.verdicts() == []
 
 
-def test_an_optimizer_that_holds_both_players():
+@pytest.mark.parametrize(("infogan", "expected"), [(False, [("leak", "warning", 1)]), (True, [])])
+def test_an_optimizer_that_holds_both_players(infogan, expected):
     gen, disc = network("gen"), network("disc")
     opt_g, opt_d = optimizer("opt_g", gen, disc), optimizer("opt_d", disc)
+    third = optimizer("third", gen if infogan else network("other"))
     story = Story()
     for _ in range(6):
         story.update(10, opt_d)
         story.update(20, opt_g, order={(opt_g, opt_d)})
-    assert story.verdicts() == [("leak", "warning", 1)]
+        story.update(30, third)
+    assert story.verdicts() == expected
 
 
 @pytest.mark.parametrize(("rounds", "severity"), [(3, "error"), (1, "note")])

@@ -1,7 +1,7 @@
 import pytest
 
 from gradtight.probe import events as e
-from tests.audit.story import Story, network, optimizer, two_players
+from tests.audit.story import Story, at, network, optimizer, two_players
 
 
 def windows(steps_at, after_backward=lambda net: []):
@@ -52,3 +52,8 @@ def test_a_saliency_map_wants_no_parameter_s_gradient():
         story.clear(20, opt)
         story.backward(21, net, tapped=True)
     assert story.verdicts() == []
+
+
+def test_gradient_that_is_not_finite_is_rightly_dropped():
+    spoilt = windows(lambda batch: batch % 2, lambda net: [e.Clip(net, at(13), norm=float("nan"))])
+    assert spoilt.verdicts() == []

@@ -103,7 +103,10 @@ def _within_one_optimizer(history: History, loss: Loss, outer: Opt, inner: Opt) 
     has_own = any(other.feeds == {inner} and other.on_data and other.count > 1 for other in history.losses.values())
     alternating = history.course(inner).last_step > history.course(outer).first_step
     alternating &= history.course(outer).last_step > history.course(inner).first_step
-    if params < set(outer.params) and has_own and alternating and inner not in loss.feeds:
+    # In InfoGAN's third optimizer, the network upstream has an optimizer of its own as well.
+    others = (opt for opt, course in history.courses.items() if course.steps and opt not in (outer, inner))
+    sole = all(params.issuperset(set(opt.params) & set(outer.params)) for opt in others)
+    if params < set(outer.params) and sole and has_own and alternating and inner not in loss.feeds:
         spots = [
             Spot(outer.made, "optimizer", f"gives {named(params)} to {outer.name} too"),
             Spot(loss.site, "backward", "passes through it"),
