@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tests.training.replicas.test_replicas import train_lazily
+from tests.training.replicas.gans import train_lazily
 
 import gradtight as gt
 from tests.audit.generalisation.examiner import check_silent

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import multiprocessing
 import subprocess
 import sys
 from pathlib import Path
@@ -16,14 +17,18 @@ CASES = examiner.cases_of(replicas)
 PAIRS = [case for case in CASES if examiner.is_pair(case)]
 
 
+def digests(cases, fault):
+    weights = {case.__name__: examiner.weights_after(case, *[fault] * examiner.is_pair(case)) for case in cases}
+    return {name: hashlib.sha256(b"".join(tensors)).hexdigest() for name, tensors in weights.items()}
+
+
+def by_case(ranks):
+    return {name: [rank[name] for rank in ranks] for name in ranks[0]}
+
+
 @functools.cache
-def digests(fault):
-    """Each case's weights on each rank."""
-    found = {}
-    for case in PAIRS if fault else CASES:
-        weights = on_ranks(2, examiner.weights_after, case, *[fault] * examiner.is_pair(case))
-        found[case.__name__] = [hashlib.sha256(b"".join(rank)).hexdigest() for rank in weights]
-    return found
+def correct_and_unaudited():
+    return by_case(on_ranks(2, digests, CASES, False))
 
 
 def audited(fault, folder):
@@ -37,7 +42,7 @@ def test_correct_replicas_are_left_in_peace(tmp_path):
     weights, report, text = audited(False, tmp_path)
     assert report.verdict == "clean", text
     examiner.check_probes(report)
-    assert weights == digests(False)
+    assert weights == correct_and_unaudited()
 
 
 def test_faulty_replicas_are_found(tmp_path, subtests):
@@ -45,10 +50,17 @@ def test_faulty_replicas_are_found(tmp_path, subtests):
     print(text)
     for case in PAIRS:
         with subtests.test(case.__name__):
-            assert weights[case.__name__] != digests(False)[case.__name__]
+            assert weights[case.__name__] != correct_and_unaudited()[case.__name__]
             rules, lines = examiner.expectation(case)
             examiner.check_found(report, rules, replicas.__file__, lines)
 
 
+def main(fault):
+    """Each case gets ranks of its own, as a program would."""
+    multiprocessing.set_forkserver_preload(["torch._dynamo", examiner.__name__, replicas.__name__])
+    results = [by_case(on_ranks(2, digests, [case], fault)) for case in (PAIRS if fault else CASES)]
+    print(json.dumps({name: ranks for result in results for name, ranks in result.items()}))
+
+
 if __name__ == "__main__":
-    print(json.dumps(digests(sys.argv[1] == "True")))
+    main(sys.argv[1] == "True")
