@@ -18,6 +18,7 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
         loss.solo |= graph.solo
         loss.measuring |= graph.measuring
     loss.differentiated.update(param for param in graph.differentiated if param.owners)
+    loss.first_layers.update(graph.first_layers)
     loss.meetings |= graph.meetings
     loss.shares |= graph.shares
     loss.on_data |= graph.on_data

@@ -55,6 +55,7 @@ class Loss:
     after: dict[Opt, set[Param]] = field(default_factory=dict)
     solo: set[Param] = field(default_factory=set)
     measuring: set[Param] = field(default_factory=set)
+    first_layers: Counter[Param] = field(default_factory=Counter)
     differentiated: set[Param] = field(default_factory=set)
     meetings: set[Opts] = field(default_factory=set)
     shares: set[Site] = field(default_factory=set)

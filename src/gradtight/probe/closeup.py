@@ -96,6 +96,7 @@ class CloseUp:
         graph.measuring |= self.operations.take_measuring()
         graph.differentiated = self._registry.params(self.operations.differentiated)
         self.operations.differentiated = 0
+        graph.first_layers, self.operations.on_data = frozenset(self.operations.on_data), set()
         graph.traced = whole and self.tracing
         if self.tracing:
             flow = merged(map(self.operations.flows.of, call.losses))

@@ -87,6 +87,8 @@ class Graph:
     """Parameters of no optimizer that have a term to themselves."""
     measuring: Params = frozenset()
     """Parameters of no optimizer that make a loss's target, or judge both a network's output and plain data."""
+    first_layers: Params = frozenset()
+    """Parameters that were applied to plain data since the last backward."""
     differentiated: Params = frozenset()
     """Behind an `autograd.grad` with `create_graph`, whose result may rightly not depend on them all."""
     meetings: frozenset[frozenset[Opt]] = frozenset()

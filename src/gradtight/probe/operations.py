@@ -51,6 +51,7 @@ class Operations:
     def __init__(self, registry: Registry, in_module: Callable[[], bool]) -> None:
         self.flows = Flows()
         self.used: dict[Param, Site] = {}
+        self.on_data: set[Param] = set()
         self.culprit: Culprit | None = None
         self.call: Site | None = None
         """Where the running network was called."""
@@ -119,6 +120,9 @@ class Operations:
         slots = [slot for slot in map(self._registry.find, inputs) if slot]
         if first := [slot.param for slot in slots if slot.param not in self.used]:
             self.used.update(dict.fromkeys(first, call_site()))
+        others = [tensor for tensor in inputs if not self._registry.find(tensor)] if slots else []
+        if others and not any(tensor.grad_fn or self.flows.of(tensor) for tensor in others):
+            self.on_data.update(slot.param for slot in slots if slot.param.owners)
         if (orphans := [slot.param for slot in slots if not slot.param.owners]) and len(slots) < len(inputs):
             masks = [self._live(tensor) for tensor in inputs]
             on_output = any(mask & owner.mask for mask in masks for owner in self._registry.owners.values())

@@ -67,14 +67,16 @@ def test_a_second_backward_downstream_need_not_be_a_rival(own):
     assert story.verdicts() == []
 
 
-@pytest.mark.parametrize(("infogan", "expected"), [(False, [("leak", "warning", 1)]), (True, [])])
-def test_an_optimizer_that_holds_both_players(infogan, expected):
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("gan", [("leak", "warning", 1)]), ("head", [("leak", "note", 1)]), ("infogan", [])]
+)
+def test_an_optimizer_that_holds_both_players(kind, expected):
     gen, disc = network("gen"), network("disc")
     opt_g, opt_d = optimizer("opt_g", gen, disc), optimizer("opt_d", disc)
-    third = optimizer("third", gen if infogan else network("other"))
+    third = optimizer("third", gen if kind == "infogan" else network("other"))
     story = Story()
     for _ in range(6):
-        story.update(10, opt_d)
+        story.update(10, opt_d, first_layers=frozenset() if kind == "head" else disc)
         story.update(20, opt_g, order={(opt_g, opt_d)})
         story.update(30, third)
     assert story.verdicts() == expected

@@ -1,6 +1,6 @@
 """A step uses gradient from a backward that was meant for another optimizer."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import permutations
 from statistics import fmean
 from typing import NamedTuple
@@ -78,6 +78,13 @@ def _fix(case: _Case, steps: int) -> str:
     return f"limit the backward at line {foreign.site.line.number} with inputs="
 
 
+def _severity(history: History, params: Iterable[Param]) -> Severity:
+    """A judge also runs on real data. A head that only ever sees features may rightly train on both losses."""
+    losses = [loss for loss in history.losses.values() if loss.traced > 1]
+    judges = any(2 * loss.first_layers[param] > loss.traced for loss in losses for param in params)
+    return "warning" if judges else "note"
+
+
 def _within_one_backward(history: History, loss: Loss, first: Opt, second: Opt) -> Iterator[Fault]:
     """The same weights judge the first network's output twice: detached in their own term, and attached."""
     if second not in loss.feeds:
@@ -93,7 +100,9 @@ def _within_one_backward(history: History, loss: Loss, first: Opt, second: Opt) 
             ]
             message = f"{second.name} steps on the term of {loss.label} that is meant for {first.name}"
             fix = f"freeze {named(params)} while that term is computed, or use gradtight.minimize"
-            yield Fault("leak", "warning", message, fix, spots, loss.used[second], second, params, loss)
+            yield Fault(
+                "leak", _severity(history, params), message, fix, spots, loss.used[second], second, params, loss
+            )
             return
 
 
@@ -114,4 +123,4 @@ def _within_one_optimizer(history: History, loss: Loss, outer: Opt, inner: Opt) 
         ]
         message = f"{outer.name} also steps {named(params)}, which {inner.name} trains on another loss"
         fix = f"give {outer.name} only {named(set(outer.params) - params)}"
-        yield Fault("leak", "warning", message, fix, spots, loss.used[outer], outer, params, loss)
+        yield Fault("leak", _severity(history, params), message, fix, spots, loss.used[outer], outer, params, loss)
