@@ -6,7 +6,6 @@ FALSE_ALARMS = {
 }
 MISSES = {
     "backbone_starts_to_answer_from_a_cache": "a network that trains and then rests may be meant to",
-    "clamped_by_hand_after_the_step": "an edit of .grad by hand is not known to be a clip",
     "commitment_detaches_both_sides": "the same graph as a term against a codebook that is fixed on purpose",
     "one_layer_is_called_twice": "a layer that never runs may be a spare, so it gets a note",
     "orthogonality_penalty_is_computed_once": "a constant that was made before the first step is not traced",
