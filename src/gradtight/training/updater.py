@@ -105,9 +105,7 @@ class Updater:
         None skips the call, on all ranks if on one. Only the part of the graph that leads to this Updater's
         parameters is run and freed.
         """
-        share = options.checked_weight(self._core.owner, weight)
-        core = self._core
-        return core.end_call(core.add_to_window(core.tally_of(loss, retain_graph), share))
+        return self._core.minimize(loss, options.checked_weight(self._core.owner, weight), retain_graph)
 
     def flush(self) -> Update:
         """Step on a window that is only partly filled. With an empty one, do nothing."""

@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
+from gradtight.training.autograd.backward import Gradients, gradients
 from gradtight.training.autograd.graph import Graph, Node
-from gradtight.training.loss import AnyLoss, unpacked
+from gradtight.training.loss import AnyLoss, total, unpacked
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.stepper import Notify, Showing, Stepper
-from gradtight.training.update.tally import Figures, Tally
+from gradtight.training.update.tally import Figures, Tally, figures_of, unreached
 from gradtight.training.update.window import Window, multiply
 
 Interval = Literal["update", "batch", "epoch", "plateau"]
@@ -73,6 +74,19 @@ class Core:
     def tally(self) -> Tally:
         return Tally(self.host, self.layout, 1 / self.accumulate)
 
+    def minimize(self, loss: AnyLoss | None, share: float, retain_graph: bool) -> Update:
+        layout, host = self.refresh_layout(), self.host
+        needs_window = self.accumulate > 1 or layout.has_wrappers or self.needs_closure or self.interval == "batch"
+        if needs_window or loss is None or not share or not torch.is_grad_enabled():
+            return self.end_call(self.add_to_window(self.tally_of(loss, retain_graph), share))
+        # With nothing to sum, a tally and a window would only cost a small network several percent of its step.
+        terms, metrics, _ = unpacked(loss, self.owner)
+        whole = total(terms.values())
+        grads = gradients(whole, Graph([whole]), layout.leaves(), host.backward, retain_graph, self.owner)
+        if not grads:
+            raise unreached(self.owner)
+        return self._step_on(grads, figures_of(whole, terms, metrics), None)
+
     def tally_of(self, loss: AnyLoss | None, retain_graph: bool) -> Tally | None:
         if self.needs_closure:
             raise GradtightError(
@@ -98,7 +112,11 @@ class Core:
         if self.window.calls >= self.accumulate:  # an exception came between the last call and its step
             self.window = Window()
         weight = mean_share if weighted and self.accumulate > 1 else float(mean_share > 0)
-        self.window.add(multiply(grads, weight), weight, self._scale() if self.host.borrows_scaler else None)
+        self.window.add(
+            grads if weight == 1 else multiply(grads, weight),
+            weight,
+            self._scale() if self.host.borrows_scaler else None,
+        )
         self._figures = tally.figures()
         return True
 
@@ -123,10 +141,16 @@ class Core:
         layout = self.layout
         if self.host.borrows_scaler:
             window.rescale(self._scale())
-        if not window.weight or not (grads := layout.reduce(window.grads)):
+        if not window.weight or not (grads := layout.reduce(window.grads) if layout.has_wrappers else window.grads):
             return Update(False, window.calls > 0, *figures, None)
-        multiply(grads, self.accumulate / window.weight)  # each call's loss was divided by `accumulate`
-        stepped, norm = self.stepper.step(layout, grads, notify, *closure)
+        if window.weight != self.accumulate:  # each call's loss was divided by `accumulate`
+            multiply(grads, self.accumulate / window.weight)
+        return self._step_on(grads, figures, notify, *closure)
+
+    def _step_on(
+        self, grads: Gradients, figures: Figures, notify: Notify | None, *closure: Callable[[], Any]
+    ) -> Update:
+        stepped, norm = self.stepper.step(self.layout, grads, notify, *closure)
         self.updates += stepped
         if stepped and self.scheduler is not None and self.interval == "update":
             self.step_scheduler()

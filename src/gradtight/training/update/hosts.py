@@ -72,7 +72,8 @@ class Host:
     def step(self, *closure: Any) -> None:
         # Not scaler.step: that would tell a wrapper of an overflow, but not the fused optimizer inside it.
         self.optimizer.step(*closure)
-        self._update_scale()
+        if self.scaler is not None:
+            self._update_scale()
 
     def skip(self) -> None:
         if self.borrows_scaler:

@@ -30,7 +30,7 @@ def quick_norm(grads: Sequence[Tensor]) -> Tensor:
     """The norm of a few small, plain gradients in two operations. Its last bits are not those of `total_norm`."""
     if any(map(_is_sparse, grads)):
         return total_norm(grads)
-    return torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(grads))  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(torch._C._nn.flatten_dense_tensors(list(grads)))  # type: ignore[no-any-return]
 
 
 def suits_quick_norm(parameters: Sequence[Tensor]) -> bool:

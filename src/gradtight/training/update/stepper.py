@@ -47,7 +47,8 @@ class Stepper:
             if scale is not None:
                 norm = norm / scale
             if is_finite:
-                self._clip(shown, norm, scale)
+                if self.clip_norm or self.clip_value:
+                    self._clip(shown, norm, scale)
                 if notify:
                     notify("before_step")
                 host.step(*closure)
@@ -69,8 +70,10 @@ class Stepper:
             clip_by_value(grads, self.clip_value if scale is None else self.clip_value * scale)
 
     def _after_step(self, layout: Layout, grads: Gradients) -> None:
-        leaves = layout.leaves().items()
-        self.record.note([leaf for leaf, each in leaves if each in grads] if layout.is_sharded else list(grads))
+        if layout.is_sharded:
+            self.record.note([leaf for leaf, parameter in layout.leaves().items() if parameter in grads])
+        else:
+            self.record.note(list(grads))
         torch.clear_autocast_cache()
         self.health.stepped(layout.parameters, grads)
 

@@ -69,18 +69,19 @@ class Tally:
         with self.layout.unreduced([piece.graph for piece in pieces]) if self.layout.has_wrappers else _AS_IT_IS:
             for piece in pieces:
                 self._differentiate(piece, retain_graph or piece is not pieces[-1])
-        figures = Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
-        self._parts.append(_Part(figures, fraction, counts))
+        self._parts.append(_Part(figures_of(whole, terms, metrics), fraction, counts))
         return terms
 
     def gradients(self, share: float) -> tuple[Gradients, float]:
         """This rank's part of a mean in which it counts for `share`, and the ranks' mean share."""
         team = self.layout.team
         if team.size == 1 and not self._counted:
-            self._refuse_unless(self._reached)
+            if not self._reached:
+                raise unreached(self._host.owner)
             return (self._sum if share else {}), share
         reached, shares, all_counts = zip(*team.exchange((self._reached, share, self._total_counts())), strict=True)
-        self._refuse_unless(any(reached))
+        if not any(reached):
+            raise unreached(self._host.owner)
         mean_share = sum(shares) / team.size
         grads = multiply(self._sum, share / mean_share) if share else {}
         for name, sums in self._counted.items():
@@ -131,13 +132,16 @@ class Tally:
         self._reached |= bool(found)
         add_into(piece.sums, found)
 
-    def _refuse_unless(self, reached: bool) -> None:
-        if not reached:
-            raise GradtightError(
-                f"{self._host.owner}: this loss reaches none of its parameters. It may be another Updater's loss, or "
-                "the way to them is cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed "
-                "from them, or None to skip."
-            )
+
+def figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
+    return Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
+
+
+def unreached(owner: str) -> GradtightError:
+    return GradtightError(
+        f"{owner}: this loss reaches none of its parameters. It may be another Updater's loss, or the way to them is "
+        "cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed from them, or None to skip."
+    )
 
 
 def _means(parts: Sequence[tuple[Mapping[str, Tensor], float, Mapping[str, float]]]) -> dict[str, Tensor]:

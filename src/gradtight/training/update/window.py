@@ -19,7 +19,8 @@ class Window:
         self.scale: Tensor | None = None
 
     def add(self, grads: Gradients, weight: float, scale: Tensor | None) -> None:
-        self.rescale(scale)
+        if scale is not None:
+            self.rescale(scale)
         add_into(self.grads, grads)
         self.calls += 1
         self.weight += weight
