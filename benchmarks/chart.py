@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.results import Result
-from benchmarks.ways import OURS
+from benchmarks.ways import OURS, WAYS
 
 _BLUE, _GREY, _INK = "#2a6fdb", "#b4bac2", "#24292f"
 
@@ -24,7 +24,7 @@ def draw(results: Sequence[Result], path: Path) -> None:
 
 
 def _panel(axes: Axes, result: Result) -> None:
-    for loop in result.loops:
+    for loop in (each for each in result.loops if each.way in WAYS):
         low, median, high = loop.time
         color = _BLUE if loop.way in OURS else _GREY
         axes.barh(loop.way, median, 0.7, color=color, xerr=[[median - low], [high - median]], ecolor=_INK)
