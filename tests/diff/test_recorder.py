@@ -217,7 +217,8 @@ def test_a_compiled_step_is_recorded_or_else_unchecked(diff):
         compiled(loss, optimizer, scaler)
         torch.optim.SGD([torch.zeros(1)]).step()
 
-    comparison = diff(loop(plain), loop(compiled))
+    rtol = 1e-6 if torch.__version__ < "2.13" else 0  # there a compiled SGD rounds in another way
+    comparison = diff(loop(plain), loop(compiled), rtol=rtol)
     assert (comparison.first, comparison.unchecked) == (None, [])
     hidden = loop(beside_another, Unbroken)
     assert "compiled into a larger graph" in diff(hidden, hidden).unchecked[0]
