@@ -18,13 +18,13 @@ class _Looks(NamedTuple):
     shortest_gap: int
 
 
-_SMALL, _LARGE = _Looks(32, 16, 6, 0), _Looks(12, 8, 4, 400)
+_SMALL, _LARGE = _Looks(24, 16, 6, 0), _Looks(12, 8, 4, 400)
 # A graph of more nodes than this makes tracing dear, and looks shorter.
 _LARGE_GRAPH = 300
-_LONGEST_GAP = 500
+_GAP_GROWTH, _LONGEST_GAP = 6, 2000
 # The first look lasts for this many steps at least, unless a window of accumulation is very long.
 _FIRST_STEPS, _LONGEST_FIRST = 3, 200
-_AWAKE_AFTER_NEWS = 128
+_AWAKE_AFTER_NEWS = 100
 # A pair of calls is followed this often before it can be dozed through, however rarely it comes.
 _FAMILIAR = 8
 _MOST_PAIRS = 10_000
@@ -79,7 +79,7 @@ class Attention:
         """A step has ended, which is where dozing may begin or end."""
         self._steps += 1
         until = self._close_until
-        if self.passes >= until + min(max(until, self._looks.shortest_gap), _LONGEST_GAP):
+        if self.passes >= until + min(max(_GAP_GROWTH * until, self._looks.shortest_gap), _LONGEST_GAP):
             self._routine_until, self.close = self.passes + self._looks.routine, True
             self.wake()
         self.dozing = self.passes >= self._awake_until and not (self.close or self.restless)

@@ -10,7 +10,7 @@ from gradtight.probe.stale import now
 _MOST_SITES = 1024
 # A graph of more sizes than this follows its data, and its size tells nothing.
 _MOST_SIZES = 8
-_COUNT_EDGES_EVERY = 16
+_COUNT_EDGES_EVERY = 32
 
 
 @dataclass
