@@ -12,7 +12,7 @@ demo: .venv/recipes.stamp
 		--width 16 --batch-size 32 --learning-rate 1e-3 --steps 2250 --resume
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -q -n auto --maxprocesses 8
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
