@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint wheel bench
+.PHONY: demo test lint bench
 
 # One thread: at this size a second gains little, and on a busy machine it costs a lot.
 demo: .venv/recipes.stamp
@@ -19,9 +19,6 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-
-wheel: .venv/dev.stamp
-	$(BIN)/python -m build --outdir dist
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
