@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from gradtight.training.phases.microbatches import Split, cut
 from gradtight.training.phases.precision import Precision, autocast
 from gradtight.training.phases.setup import Setup
 from gradtight.training.update.core import Update
+from gradtight.training.update.labels import is_profiling
 from gradtight.training.updater import Updater
 
 
@@ -79,7 +80,10 @@ class Engine:
         for position, phase in enumerate(due, 1):
             if phase.when is None or all(setup.team.exchange(bool(phase.when(self.step_count)))):
                 notify = partial(self._notify, arguments=(phase,)) if self.callbacks else None
-                with _label(phase):
+                if is_profiling():
+                    with torch.profiler.record_function(f"gradtight::{phase.name}"):
+                        update = run.run(phase, due[position:], notify)
+                else:
                     update = run.run(phase, due[position:], notify)
                 if update is not None:
                     updates[phase.name] = update
@@ -139,9 +143,3 @@ def _prepare(phase: Phase, precision: Precision) -> None:
         core.host.adopt(GradScaler(core.parameters()[0].device.type))
     # A parameter is not called unreached before every phase has had its turn.
     core.stepper.health.patience += phase.start + phase.every - 1
-
-
-def _label(phase: Phase) -> AbstractContextManager[Any]:
-    """A label costs more than a small network's layer, so there is none unless a profiler is there to read it."""
-    is_profiling = torch.autograd._profiler_enabled()  # no public name
-    return torch.profiler.record_function(f"gradtight::{phase.name}") if is_profiling else nullcontext()

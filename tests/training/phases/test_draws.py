@@ -5,10 +5,10 @@ from gradtight.training.phases.draws import Draws
 
 
 def test_a_noted_numpy_state_replays_whatever_was_drawn_before_it():
-    draws, generators = Draws(), {"numpy": np.random}
+    draws = Draws({"numpy": np.random})
     np.random.seed(0)
     for draw in (np.random.rand, tuple, tuple, np.random.randn, np.random.randn, np.random.randn, np.random.rand):
-        states = draws.note(generators)
+        states = draws.note()
         first = draw()
-        set_states(generators, states)
+        set_states(draws.generators, states)
         assert draw() == first

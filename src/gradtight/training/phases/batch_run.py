@@ -15,12 +15,13 @@ from gradtight.training.phases.setup import Setup
 from gradtight.training.phases.shared import SharedForward
 from gradtight.training.update.core import Core, Update
 from gradtight.training.update.stepper import Notify, show
-from gradtight.training.update.tally import Tally
+from gradtight.training.update.tally import Lone, Tally
 
 
 class BatchRun:
     def __init__(self, setup: Setup, parts: Parts, phases: Sequence[Phase]) -> None:
         self._setup, self._parts = setup, parts
+        self._is_whole = len(parts.batches) == 1 and parts.size > 0
         self._shared = self._forward_for(_sharers(phases), setup.precision)
 
     def run(self, phase: Phase, later: Sequence[Phase], notify: Notify | None) -> Update | None:
@@ -32,17 +33,23 @@ class BatchRun:
             if self._shared and sharers:
                 self._shared.run_all()
             forward, users_after = self._forward_for([core], phase.precision or self._setup.precision), []
-        tally = self._tally(phase, forward, users_after)
-        if self._shared and sharers:
-            self._shared.before_step(core, sharers)
-        if tally is None:
-            return None
-        core.add_to_window(tally, self._parts.size, weighted=False)
-        closure = [self._closure(phase, forward, tally)] if core.needs_closure else []
-        update = core.step_if_full(notify, *closure)
-        if update.stepped and self._shared and sharers:
+        if self._is_whole and not notify and (lone := core.lone()):
+            has_loss = self._add_part(lone, 0, phase, forward, users_after)
+            update = core.step_on(lone.grads, lone.figures) if has_loss else None
+        else:
+            tally = self._tally(phase, forward, users_after)
+            if self._shared and sharers:
+                self._shared.before_step(core, sharers)
+            update = tally and self._step(phase, forward, tally, notify)
+        if update and update.stepped and self._shared and sharers:
             self._shared.changed |= core.stepper.record.changed
         return update
+
+    def _step(self, phase: Phase, forward: SharedForward | None, tally: Tally, notify: Notify | None) -> Update:
+        core = phase.updater._core
+        core.add_to_window(tally, self._parts.size, weighted=False)
+        closure = [self._closure(phase, forward, tally)] if core.needs_closure else []
+        return core.step_if_full(notify, *closure)
 
     def _tally(self, phase: Phase, forward: SharedForward | None, later: Sequence[Core]) -> Tally | None:
         tally = phase.updater._core.tally()
@@ -55,7 +62,7 @@ class BatchRun:
         return tally
 
     def _add_part(
-        self, tally: Tally, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
+        self, tally: Tally | Lone, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
     ) -> bool:
         """A function of its own, so that a part's activations are gone before the next part's are made."""
         setup, core = self._setup, phase.updater._core

@@ -8,7 +8,7 @@ from torch import nn
 
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
-from gradtight.training.generators import Generators, generators_of
+from gradtight.training.generators import generators_of
 from gradtight.training.phases.buffers import BufferState
 from gradtight.training.phases.draws import Draws
 from gradtight.training.phases.frozen import make_compiled_modules_notice_freezing
@@ -36,7 +36,7 @@ class Setup:
         wrappers = Wrappers()
         self.layouts = [core.refresh_layout(wrappers) for core in cores]
         self.device = self.layouts[0].parameters[0].device
-        self.draws, self._global_generators = Draws(), generators_of({}, self.device)
+        self._draws = Draws(generators_of(state, self.device))
         self.replay_is_checked = False
         self.team = _one_team(self.layouts)
         self._communicating = wrappers.communicating()
@@ -54,8 +54,11 @@ class Setup:
                 return loss(*arguments)
             return on_all_or_none(partial(loss, *arguments), self.team, self._communicating)
 
-    def generators(self) -> Generators:
-        return generators_of(self._state, self.device) if self._state else self._global_generators
+    def draws(self) -> Draws:
+        """For the generators as they are now: the user may replace one in the Engine's `state`."""
+        if self._state and (generators := generators_of(self._state, self.device)) != self._draws.generators:
+            self._draws = Draws(generators)
+        return self._draws
 
     def buffer_state(self) -> BufferState:
         return BufferState(self._networks)

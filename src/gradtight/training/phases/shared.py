@@ -44,7 +44,7 @@ class SharedForward:
 
     def __init__(self, forward: Callable[[int], Any], part_count: int, users: Sequence[Core], setup: Setup) -> None:
         self._forward, self._part_count, self._users = forward, part_count, users
-        self._setup, self._generators = setup, setup.generators()
+        self._setup, self._draws = setup, setup.draws()
         self._parts: list[_Part] = []
         self._first_buffers: BufferState | None = None
         self._first_weights: dict[Tensor, Tensor] = {}
@@ -98,7 +98,7 @@ class SharedForward:
     def _run_first(self) -> _Part:
         if self._part_count > 1 and not self._parts:
             self._first_buffers = self._setup.buffer_state()
-        random_states = self._setup.draws.note(self._generators)
+        random_states = self._draws.note()
         outputs = self._forward(len(self._parts))
         graph = Graph(tensors := tensors_in(outputs))
         leaves = graph.all_leaves()
@@ -111,8 +111,8 @@ class SharedForward:
     def _run_again(self, index: int, is_faithful: bool) -> Any:
         """On the same random numbers. A faithful run has the first one's buffers and weights too."""
         with ExitStack() as stack:
-            stack.enter_context(preserved(self._generators))
-            set_states(self._generators, self._parts[index].random_states)
+            stack.enter_context(preserved(self._draws.generators))
+            set_states(self._draws.generators, self._parts[index].random_states)
             if is_faithful and self._first_buffers:
                 stack.enter_context(self._first_buffers.replayed())
                 stack.enter_context(swapped(self._first_weights))

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.backward import Gradients, gradients
+from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph, Node
-from gradtight.training.loss import AnyLoss, total, unpacked
+from gradtight.training.loss import AnyLoss, unpacked
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.stepper import Notify, Showing, Stepper
-from gradtight.training.update.tally import Figures, Tally, figures_of, unreached
+from gradtight.training.update.tally import Figures, Lone, Tally
 from gradtight.training.update.window import Window, multiply
 
 Interval = Literal["update", "batch", "epoch", "plateau"]
@@ -74,18 +74,18 @@ class Core:
     def tally(self) -> Tally:
         return Tally(self.host, self.layout, 1 / self.accumulate)
 
+    def lone(self) -> Lone | None:
+        """In place of a tally, where one loss makes a step and nothing is reduced."""
+        if self.accumulate > 1 or self.layout.has_wrappers or self.needs_closure or not torch.is_grad_enabled():
+            return None
+        return Lone(self.host, self.layout)
+
     def minimize(self, loss: AnyLoss | None, share: float, retain_graph: bool) -> Update:
-        layout, host = self.refresh_layout(), self.host
-        needs_window = self.accumulate > 1 or layout.has_wrappers or self.needs_closure or self.interval == "batch"
-        if needs_window or loss is None or not share or not torch.is_grad_enabled():
+        self.refresh_layout()
+        if loss is None or not share or self.interval == "batch" or (lone := self.lone()) is None:
             return self.end_call(self.add_to_window(self.tally_of(loss, retain_graph), share))
-        # With nothing to sum, a tally and a window would only cost a small network several percent of its step.
-        terms, metrics, _ = unpacked(loss, self.owner)
-        whole = total(terms.values())
-        grads = gradients(whole, Graph([whole]), layout.leaves(), host.backward, retain_graph, self.owner)
-        if not grads:
-            raise unreached(self.owner)
-        return self._step_on(grads, figures_of(whole, terms, metrics), None)
+        lone.add(loss, retain_graph=retain_graph)
+        return self.step_on(lone.grads, lone.figures)
 
     def tally_of(self, loss: AnyLoss | None, retain_graph: bool) -> Tally | None:
         if self.needs_closure:
@@ -145,10 +145,10 @@ class Core:
             return Update(False, window.calls > 0, *figures, None)
         if window.weight != self.accumulate:  # each call's loss was divided by `accumulate`
             multiply(grads, self.accumulate / window.weight)
-        return self._step_on(grads, figures, notify, *closure)
+        return self.step_on(grads, figures, notify, *closure)
 
-    def _step_on(
-        self, grads: Gradients, figures: Figures, notify: Notify | None, *closure: Callable[[], Any]
+    def step_on(
+        self, grads: Gradients, figures: Figures, notify: Notify | None = None, *closure: Callable[[], Any]
     ) -> Update:
         stepped, norm = self.stepper.step(self.layout, grads, notify, *closure)
         self.updates += stepped

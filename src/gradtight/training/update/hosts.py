@@ -16,6 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import run_backward
+from gradtight.training.update import labels
 
 _hosts: WeakSet["Host"] = WeakSet()
 
@@ -71,7 +72,7 @@ class Host:
 
     def step(self, *closure: Any) -> None:
         # Not scaler.step: that would tell a wrapper of an overflow, but not the fused optimizer inside it.
-        self.optimizer.step(*closure)
+        labels.step(self.optimizer, *closure)
         if self.scaler is not None:
             self._update_scale()
 

@@ -69,7 +69,7 @@ class Tally:
         with self.layout.unreduced([piece.graph for piece in pieces]) if self.layout.has_wrappers else _AS_IT_IS:
             for piece in pieces:
                 self._differentiate(piece, retain_graph or piece is not pieces[-1])
-        self._parts.append(_Part(figures_of(whole, terms, metrics), fraction, counts))
+        self._parts.append(_Part(_figures_of(whole, terms, metrics), fraction, counts))
         return terms
 
     def gradients(self, share: float) -> tuple[Gradients, float]:
@@ -77,11 +77,11 @@ class Tally:
         team = self.layout.team
         if team.size == 1 and not self._counted:
             if not self._reached:
-                raise unreached(self._host.owner)
+                raise _unreached(self._host.owner)
             return (self._sum if share else {}), share
         reached, shares, all_counts = zip(*team.exchange((self._reached, share, self._total_counts())), strict=True)
         if not any(reached):
-            raise unreached(self._host.owner)
+            raise _unreached(self._host.owner)
         mean_share = sum(shares) / team.size
         grads = multiply(self._sum, share / mean_share) if share else {}
         for name, sums in self._counted.items():
@@ -133,11 +133,32 @@ class Tally:
         add_into(piece.sums, found)
 
 
-def figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
-    return Figures(whole.detach(), {name: term.detach() for name, term in terms.items()}, metrics)
+class Lone:
+    """A loss that is a whole step. With nothing to sum, a Tally and a window would cost a small network 3% of it."""
+
+    grads: Gradients
+    figures: Figures
+
+    def __init__(self, host: Host, layout: Layout) -> None:
+        self._host, self._layout = host, layout
+
+    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> dict[str, Tensor]:
+        host = self._host
+        terms, metrics, _ = unpacked(loss, host.owner)
+        whole = total(terms.values())
+        self.grads = gradients(whole, Graph([whole]), self._layout.leaves(), host.backward, retain_graph, host.owner)
+        if not self.grads:
+            raise _unreached(host.owner)
+        self.figures = _figures_of(whole, terms, metrics)
+        return terms
 
 
-def unreached(owner: str) -> GradtightError:
+def _figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
+    loss = whole.detach()
+    return Figures(loss, {name: loss if term is whole else term.detach() for name, term in terms.items()}, metrics)
+
+
+def _unreached(owner: str) -> GradtightError:
     return GradtightError(
         f"{owner}: this loss reaches none of its parameters. It may be another Updater's loss, or the way to them is "
         "cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed from them, or None to skip."
