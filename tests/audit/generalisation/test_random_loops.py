@@ -202,7 +202,7 @@ def test_a_correct_loop_is_left_in_peace(seed, tmp_path):
     examiner.check_correct(case_of(program(seed), tmp_path / "loop.py"))
 
 
-@pytest.mark.parametrize("number", range(2))
+@pytest.mark.parametrize("number", range(4))
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_found_at_its_line(fault, number, tmp_path):
     seed = next(seed for i in range(999) if program(seed := f"{fault} {number} {i}", fault))

@@ -59,6 +59,7 @@ def _losses(history: History, opt: Opt, course: Course) -> list[Loss]:
     """Those that it steps on, or else follows; the latest to appear first."""
     fed = [loss for loss in history.losses.values() if opt in loss.feeds]
     before = [*filter(None, [course.last_loss]), *(loss for loss, _ in course.follows.most_common(2))]
+    before += [loss for loss in course.preceded if not loss.used]
     return [*before, *fed[::-1]] if course.empty_in_a_row or not fed else fed[::-1]
 
 
