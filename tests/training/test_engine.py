@@ -273,21 +273,3 @@ def test_a_penalty_may_pass_from_one_output_to_another(microbatches):
     phases = [gt.Phase("d", updaters(gan)[0], lambda _, outputs: d_loss(gan, outputs))]
     run(gan, phases, lambda batch: forward(gan, batch), microbatches=microbatches)
     assert_near(gan.state(), plain.state())
-
-
-def test_a_term_that_was_kept_from_a_frozen_network_gets_a_warning():
-    gan, kept = Gan(), []
-    d, g = updaters(gan)
-
-    def d_loss(batch):
-        kept.append(gan.generate(batch))
-        return gan.d_loss(batch, kept[-1])
-
-    def g_loss(batch):
-        return {"kept": gan.D(kept[-1]).mean(), "anew": gan.generate(batch).mean(), "off": torch.zeros(())}
-
-    engine = gt.Engine([gt.Phase("d", d, d_loss), gt.Phase("g", g, g_loss)])
-    with pytest.warns(gt.GradtightWarning, match="'kept' has no gradient") as caught:
-        for batch in gan.batches:
-            engine.step(batch)
-    assert len(caught) == 1

@@ -226,3 +226,10 @@ def test_state_that_does_not_fit_is_refused():
     ]:
         with pytest.raises(gt.GradtightError, match=message):
             other.load_state_dict(state | changed)
+
+
+def test_figures_keep_the_values_that_a_parameter_had():
+    weight = torch.nn.Parameter(torch.ones(1))
+    updater = gt.Updater(torch.optim.SGD([weight], lr=0.25))
+    updates = [updater.minimize(gt.Loss(weight, metrics={"weight": weight})) for _ in range(2)]
+    assert [(each.loss.item(), each.metrics["weight"].item()) for each in updates] == [(1, 1), (0.75, 0.75)]

@@ -21,7 +21,7 @@ def instances_of(*kinds: type) -> list[Any]:
     return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
-def _live_modules() -> list[nn.Module]:
+def live_modules() -> list[nn.Module]:
     # By type alone: isinstance would wake lazy modules and dead proxies. One still in its __init__ is left out.
     return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
 
@@ -31,7 +31,7 @@ def networks_of(parameters: Iterable[Tensor]) -> list[nn.Module]:
     position = {parameter: index for index, parameter in enumerate(parameters)}
     first = {
         module: min(held)
-        for module in _live_modules()
+        for module in live_modules()
         if (held := [position[parameter] for parameter in module.parameters() if parameter in position])
     }
     inner = {child for module in first for child in module.children()}

@@ -35,7 +35,7 @@ class Engine:
     Args:
         forward: from a batch to any nesting of tensors. It runs again, on the same random numbers, only for a phase
             whose gradient must pass through weights that an earlier phase has changed.
-        modules: the networks by name, for checkpoints and validation.
+        modules: the networks by name, for checkpoints and validation, and so that microbatches move buffers once.
         precision: "32", "bf16", or "fp16", which gives a scaler to each Updater that has none.
         microbatches: cut each batch into this many parts, keep one part's activations at a time, and still take
             the update of the whole batch.
@@ -57,6 +57,8 @@ class Engine:
     ) -> None:
         options.check_choice("Engine", "precision", precision, Precision)
         options.check_count("Engine", "microbatches", microbatches)
+        if not (modules is None or isinstance(modules, Mapping | nn.ModuleDict)):
+            raise GradtightError('An Engine takes its modules by name: modules={"G": G, "D": D}.')
         self.phases = tuple(phases)
         self.updaters = _updaters_by_name(self.phases)
         self.modules = dict(modules or {})

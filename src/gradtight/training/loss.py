@@ -37,10 +37,15 @@ def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Te
     if unknown := [name for name in loss.counts if name not in terms]:
         raise GradtightError(f"{owner} has a count for {unknown[0]!r}, which is not among its terms {list(terms)}.")
     metrics = {
-        name: value.detach() if isinstance(value, Tensor) else torch.tensor(float(value))
+        name: value_of(value) if isinstance(value, Tensor) else torch.tensor(float(value))
         for name, value in loss.metrics.items()
     }
     return terms, metrics, loss.counts
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    """Detached, and a copy if it is a parameter, a buffer or a view of one, which a step would change."""
+    return tensor.detach() if tensor.grad_fn and tensor._base is None else tensor.detach().clone()
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:

@@ -41,6 +41,8 @@ class Phase:
             raise GradtightError(f"{owner} was given a {type(self.updater).__name__}. Wrap it: gt.Updater(optimizer).")
         if not callable(self.loss):
             raise GradtightError(f"{owner}: loss must be a function of the batch, not a {type(self.loss).__name__}.")
+        if not (self.when is None or callable(self.when)):
+            raise GradtightError(f"{owner}: when must be a function of the step, not a {type(self.when).__name__}.")
         options.check_count(owner, "every", self.every)
         options.check_count(owner, "start", self.start, least=0)
         options.check_choice(owner, "forward", self.forward, Forward)

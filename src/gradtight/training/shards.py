@@ -1,5 +1,7 @@
 """DTensors, known by their mesh so that an Updater need not import torch.distributed.tensor."""
 
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor
@@ -22,3 +24,12 @@ def local(tensor: Any) -> Tensor:
 def whole(tensor: Any) -> Tensor:
     """All ranks must call it."""
     return tensor.full_tensor() if is_shard(tensor) else tensor  # type: ignore[no-any-return]
+
+
+def mixing_shards_and_tensors(tensors: Iterable[Tensor]) -> AbstractContextManager[object]:
+    """Inside, one operation may take both, and a plain tensor counts as the same on all ranks."""
+    if len(set(map(is_shard, tensors))) < 2:
+        return nullcontext()
+    from torch.distributed.tensor.experimental import implicit_replication
+
+    return implicit_replication()

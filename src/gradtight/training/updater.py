@@ -12,6 +12,7 @@ from gradtight.training import options
 from gradtight.training.autograd.backward import explain
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.loss import AnyLoss
+from gradtight.training.nests import map_tensors
 from gradtight.training.update.core import Core, Interval, Update
 from gradtight.training.update.health import NonFinite
 from gradtight.training.update.hosts import host_of
@@ -112,7 +113,7 @@ class Updater:
         self._core.refresh_layout()
         return self._core.step()
 
-    def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """`torch.autograd.grad`, computed under the loss scale and returned without it: for penalties in fp16."""
         host, outputs = self._core.host, [outputs] if isinstance(outputs, Tensor) else outputs
         scale = host.scale(outputs[0].device)
@@ -124,7 +125,7 @@ class Updater:
             if explained := explain(error, Graph(outputs), host.owner):
                 raise explained from error
             raise
-        return grads if scale is None else tuple(grad if grad is None else grad * scale.reciprocal() for grad in grads)
+        return grads if scale is None else map_tensors(lambda grad: grad * scale.reciprocal(), grads)
 
     def step_scheduler(self, metric: float | None = None) -> None:
         """Move the scheduler once. Without `Engine.fit`, call it yourself for "epoch" and "plateau"."""

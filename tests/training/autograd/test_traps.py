@@ -12,7 +12,6 @@ import gradtight as gt
 from tests.training.oracle import (
     assert_same,
     engine_loop,
-    engine_of,
     plain_loop,
     plain_step,
     summed,
@@ -45,7 +44,8 @@ def test_no_more_flops_than_detaching_and_freezing_by_hand(loop):
     assert flops(loop) == flops(tuned_loop)
 
 
-def test_in_an_engine_a_custom_function_computes_no_unused_gradient():
+@pytest.mark.parametrize("loop", [updater_loop, engine_loop])
+def test_a_custom_function_computes_no_unused_gradient(loop):
     asked = []
 
     class Product(torch.autograd.Function):
@@ -56,14 +56,25 @@ def test_in_an_engine_a_custom_function_computes_no_unused_gradient():
 
         @staticmethod
         def backward(context, grad):
-            asked.append(context.needs_input_grad[1])
+            asked.append(context.needs_input_grad)
             x, weight = context.saved_tensors
             return grad @ weight.T, x.T @ grad
 
     gan = Gan()
     gan.d_loss = gan.g_loss = lambda _, fake: Product.apply(fake, gan.D[0].weight).mean()
-    engine_of(gan, *updaters(gan)).step(gan.batches[0])
-    assert asked == [True, False]
+    loop(gan)
+    assert asked == [(False, True), (True, False)] * len(gan.batches)
+
+
+@pytest.mark.parametrize("optimizer", ["SGD", "fused Adam"])
+def test_a_graph_made_stale_by_a_plain_optimizer_is_refused(optimizer):
+    gan = Gan(optimizer=optimizer)
+    g = gt.Updater(gan.opt_g)
+    fake = gan.generate(batch := gan.batches[0])
+    g_loss = gan.g_loss(batch, fake)
+    plain_step(gan.opt_d, gan.d_loss(batch, fake.detach()))
+    with pytest.raises(gt.GradtightError, match=f"stale, because the optimizer {optimizer.split()[-1]} stepped"):
+        g.minimize(g_loss)
 
 
 @pytest.mark.parametrize("optimizer", ["SGD", "fused Adam"])

@@ -64,3 +64,40 @@ def test_compiling_is_no_change(tmp_path):
     calm = gan()
     fit(calm, None, 3)
     assert_same(weights(engine), weights(calm))
+
+
+def two_layers(given, callbacks=lambda *_: []):
+    torch.manual_seed(0)
+    layers = {"a": nn.Linear(2, 2), "b": nn.Linear(2, 2)}
+    optimizer = torch.optim.Adam([each for name in given for each in layers[name].parameters()], 0.1)
+    phase = gt.Phase("p", gt.Updater(optimizer), lambda x: layers["b"](layers["a"](x)).square().mean())
+    return gt.Engine([phase], modules=layers, callbacks=callbacks(optimizer, layers))
+
+
+def test_parameters_in_another_order_are_refused(tmp_path):
+    two_layers("ab").fit([torch.ones(2)], steps=1, out=tmp_path)
+    with pytest.raises(gt.GradtightError, match=r"was a\.weight and is now b\.weight"):
+        two_layers("ba").fit([torch.ones(2)], steps=2, out=tmp_path)
+
+
+def test_a_group_that_was_added_on_the_way_comes_back(tmp_path):
+    def thawing(optimizer, layers):
+        class Thaw(gt.Callback):
+            def batch_start(self, engine, batch):
+                if engine.step_count == 2:
+                    optimizer.add_param_group({"params": layers["a"].parameters(), "lr": 0.01})
+
+        return [Thaw()]
+
+    stopped, resumed, calm = (two_layers("b", thawing) for _ in range(3))
+    for engine, steps, out in ((stopped, 4, tmp_path), (resumed, 8, tmp_path), (calm, 8, None)):
+        engine.fit([torch.ones(2)], steps=steps, out=out)
+    assert_same(weights(resumed), weights(calm))
+
+
+def test_an_engine_that_is_ahead_of_its_checkpoint_is_told(tmp_path):
+    engine = line()
+    engine.fit(batches(), steps=1, out=tmp_path)
+    engine.step(next(iter(batches())))
+    with pytest.warns(gt.GradtightWarning, match="was at step 2, and goes back"):
+        engine.fit(batches(), steps=3, out=tmp_path)

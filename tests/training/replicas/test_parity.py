@@ -113,7 +113,6 @@ def routed_replica(wrap):
     return routed(replica(lambda network: WRAPS[wrap](network.heads), "unused outputs"))
 
 
-@pytest.mark.filterwarnings("ignore:.*'rare' has no gradient")
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
 def test_loose_parameters_counts_and_parameters_that_only_one_rank_reaches(wrap):
     expected = routed(Gan("unused outputs", size=SIZE, wrap=lambda network: network.heads))
@@ -186,3 +185,20 @@ def sharded_with_a_term_on_the_weights():
 
 def test_a_term_on_sharded_weights_counts():
     assert_all_ranks_near(on_ranks(2, sharded_with_a_term_on_the_weights), with_a_term_on_the_weights(Gan(size=SIZE)))
+
+
+def scaled_with_a_loose_gain(wrap):
+    torch.manual_seed(0)
+    network, gain = (
+        WRAPS[wrap](nn.Sequential(nn.Linear(4, 4))) if wrap else nn.Linear(4, 4),
+        nn.Parameter(torch.ones(4)),
+    )
+    optimizer = torch.optim.SGD([*network.parameters(), gain], 0.1)
+    updater = gt.Updater(optimizer, scaler=torch.amp.GradScaler("cpu", init_scale=64.0))
+    for _ in range(2):
+        updater.minimize((network(torch.ones(4, 4)) * gain).square().mean())
+    return gain.detach()
+
+
+def test_a_scaler_over_sharded_and_loose_parameters():
+    assert_all_ranks_near(on_ranks(2, scaled_with_a_loose_gain, "fsdp"), scaled_with_a_loose_gain(None))

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradtight.errors import GradtightError
+from gradtight.training.autograd.functions import asking_only_for
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.reentrant import allowing_inputs
 from gradtight.training.autograd.staleness import (
@@ -35,6 +36,9 @@ def gradients(
     reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
     try:
         if not graph.reentrant:
+            if graph.functions and reached:
+                with asking_only_for(set(reached), graph):
+                    return _collect(reached, backward, loss, reached, retain_graph)
             return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
         # A node that hides one of our parameters is named as an input, so that it runs.
         hiding = {node: hidden for node, hidden in graph.reentrant.items() if not hidden.isdisjoint(own)}

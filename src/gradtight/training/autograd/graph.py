@@ -24,7 +24,7 @@ class Graph:
     """The part of the autograd graph that lies behind some tensors.
 
     `leaves` are those that the tensors visibly depend on. `reentrant` maps each node that will run a backward of
-    its own to the leaves hidden in it.
+    its own to the leaves hidden in it. `functions` are the other nodes of custom Functions.
     """
 
     def __init__(self, tensors: Iterable[Tensor], *, sees_hidden: bool = False) -> None:
@@ -32,6 +32,7 @@ class Graph:
         children: dict[Node, Sequence[Edge]] = {}
         self.children = children
         self.reentrant: dict[Node, set[Tensor]] = {}
+        self.functions: list[Node] = []
         accumulators = []
         edges = [_edge(tensor) for tensor in tensors if tensor.requires_grad]
         for node, output in edges:  # it grows as the walk goes on
@@ -58,9 +59,11 @@ class Graph:
                 "parameters zero gradients. Wrap each network in DistributedDataParallel and start with torchrun."
             )
         self.children[node] = node.next_functions
-        if is_reentrant(node):
-            if self._sees_hidden:
-                return [*node.next_functions, *map(_edge, hidden_tensors(node))]
+        if not is_reentrant(node):
+            self.functions.append(node)
+        elif self._sees_hidden:
+            return [*node.next_functions, *map(_edge, hidden_tensors(node))]
+        else:
             self.reentrant[node] = set(Graph(hidden_tensors(node), sees_hidden=True).leaves)
         return self.children[node]
 

@@ -18,7 +18,8 @@ from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import AccumulateGrad, Graph, Node
 from gradtight.training.autograd.steps import StepRecord, steps_since
 
-_APPLIES_WEIGHTS = re.compile(r"mm|conv|embedding|index|gather|(batch|layer|group|rms)norm|rnn|lstm|linear", re.I)
+_IS_LAYER = re.compile(r"mm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm|linear", re.I)
+_APPLIES_WEIGHTS = re.compile(f"{_IS_LAYER.pattern}|index|gather", re.I)
 _REARRANGES = re.compile(r"Expand|Repeat|(Unsafe)?View|Reshape|Clone|Transpose|Permute|(Uns|S)queeze|ToCopy")
 
 
@@ -56,6 +57,12 @@ def refusing_stale_recomputation(graph: Graph, owner: str) -> Iterator[None]:
                     stale_graph(owner, step),
                 )
         yield
+
+
+def has_layers_from(graph: Graph, times: range) -> bool:
+    """Whether weights were applied to data, on the way to this graph's tensors, at these times."""
+    found = any(_time(node) in times and _IS_LAYER.search(node.name()) for node in graph.children)
+    return found and _is_from_one_thread(graph)
 
 
 def step_behind(complaint: str, graph: Graph) -> StepRecord | None:

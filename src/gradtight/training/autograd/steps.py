@@ -1,17 +1,22 @@
-"""When each Updater last changed its weights, on autograd's own clock."""
+"""When each optimizer last changed its weights, on autograd's own clock."""
 
 import weakref
 from collections.abc import Callable, Iterable
+from functools import cache
 from threading import Thread, current_thread
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+
+now = torch.autograd._get_sequence_nr  # the number of the next node; no public name
 
 _records: list["StepRecord"] = []
+_plain: weakref.WeakKeyDictionary[Optimizer, "StepRecord"] = weakref.WeakKeyDictionary()
 
 
 class StepRecord:
-    """One Updater's latest step. Autograd numbers its nodes as it makes them, so a node below `time` is older."""
+    """One optimizer's latest step. Autograd numbers its nodes as it makes them, so a node below `time` is older."""
 
     def __init__(self, owner: str, kept_by: object) -> None:
         self.owner = owner
@@ -22,12 +27,23 @@ class StepRecord:
         _records.append(self)
         weakref.finalize(kept_by, _records.remove, self)
 
-    def note(self, changed: list[Tensor]) -> None:
-        self.changed = set(map(id, changed))
-        self.time = torch.autograd._get_sequence_nr()  # no public name
-        self.thread = current_thread()
-        # A fused optimizer leaves the versions as they were, which blinds torch's own check for stale graphs.
-        torch.autograd.graph.increment_version(changed)
+    def note(self, changed: Iterable[Tensor]) -> None:
+        self.changed, self.time, self.thread = set(map(id, changed)), now(), current_thread()
+
+
+@cache
+def watch_plain_optimizers() -> int:
+    """From now on, note every optimizer's steps, for a loop that is only half ported. Gives the hook's id."""
+    return register_optimizer_step_post_hook(_note_plain).id
+
+
+def _note_plain(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling():
+        return
+    if optimizer not in _plain:
+        _plain[optimizer] = StepRecord(f"the optimizer {type(optimizer).__name__}", kept_by=optimizer)
+    parameters = (each for group in optimizer.param_groups for each in group["params"])
+    _plain[optimizer].note(each for each in parameters if each.grad is not None)
 
 
 def steps_since(time: float) -> list[StepRecord]:

@@ -4,6 +4,7 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,7 @@ def identity(held: Inventory, config: Mapping[str, Any] | None) -> dict[str, Any
         "config": dict(config or {}),
         "modules": {name: _module(module) for name, module in held.modules.items()},
         "updaters": {name: _updater(updater) for name, updater in held.engine.updaters.items()},
+        "order": _order(held),
         "callbacks": dict.fromkeys(held.stateful_callbacks, "present"),
         "settings": {name: _settings(updater) for name, updater in held.engine.updaters.items()},
     }
@@ -38,8 +40,8 @@ def identity(held: Inventory, config: Mapping[str, Any] | None) -> dict[str, Any
 
 
 def check_identity(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    for part in ("config", "modules", "updaters", "callbacks"):
-        if found := _differences(saved[part], now[part], part):
+    for part in ("config", "modules", "updaters", "order", "callbacks"):
+        if part in saved and (found := _differences(saved[part], now[part], part)):
             raise GradtightError(
                 f"{path} is from a different run: {_listed(found)}. Undo the change, or choose another folder."
             )
@@ -50,6 +52,34 @@ def check_identity(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> No
             GradtightWarning,
             stacklevel=2,
         )
+
+
+def add_missing_groups(held: Inventory, saved: dict[str, Any]) -> None:
+    """Give the optimizers the parameter groups that the saved run had added on its way."""
+    by_name = {name: parameter for parameter, name in _names(held).items()}
+    for name, updater in held.engine.updaters.items():
+        order, now = list(saved.get("order", {}).get(name, {}).values()), list(_order(held)[name].values())
+        if len(order) > len(now) and order[: len(now)] == now and by_name.keys() >= set(order[len(now) :]):
+            missing = (by_name[each] for each in order[len(now) :])
+            for size in saved["updaters"][name]["groups"][len(updater.optimizer.param_groups) :]:
+                updater.optimizer.add_param_group({"params": list(islice(missing, size))})
+
+
+def _names(held: Inventory) -> dict[Tensor, str]:
+    return {
+        parameter: f"{module_name}.{name}"
+        for module_name, module in held.modules.items()
+        for name, parameter in plain_names(module, dict(module.named_parameters())).items()
+    }
+
+
+def _order(held: Inventory) -> dict[str, dict[str, str | None]]:
+    """An optimizer's state goes by position, so parameters of one shape must not change places."""
+    names = _names(held)
+    return {
+        name: {str(index): names.get(parameter) for index, parameter in enumerate(updater.parameters())}
+        for name, updater in held.engine.updaters.items()
+    }
 
 
 def _module(module: nn.Module) -> dict[str, str]:

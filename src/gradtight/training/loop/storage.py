@@ -11,7 +11,7 @@ from gradtight.training.checkpoints import contents, files
 from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.encoding import Encoder
 from gradtight.training.checkpoints.folder import Folder
-from gradtight.training.checkpoints.identity import check_identity, identity
+from gradtight.training.checkpoints.identity import add_missing_groups, check_identity, identity
 from gradtight.training.data.batches import Batches
 from gradtight.training.generators import branch, get_states, preserved, set_states
 from gradtight.training.inventory import Inventory
@@ -39,8 +39,9 @@ class Storage:
     @contextmanager
     def opened(self, steps: int, *, resume: bool) -> Iterator[Row | None]:
         """Lock the folder and resume from it. Gives the last row, or None if the run starts afresh."""
-        described = identity(self._held, self._config)
-        together(lambda: Encoder().encode(contents.contents(self._held), ""))  # Refuse now, not after hours.
+        # What cannot be saved is refused now, not after hours.
+        identity(self._held, self._config)
+        together(lambda: Encoder().encode(contents.contents(self._held), ""))
         with self._folder.locked():
             if not resume and (self._folder.checkpoints() or on_first(self.log.has_rows)):
                 raise GradtightError(
@@ -50,7 +51,7 @@ class Storage:
                 on_first(self.log.start_afresh)
                 yield None
             else:
-                yield self._resume(path, steps, described)
+                yield self._resume(path, steps)
 
     def save(self) -> Path:
         """Raises OSError on all ranks if the disk fails on any."""
@@ -72,12 +73,15 @@ class Storage:
             "buffer_broadcasts": buffer_broadcasts(self._held.modules.values()),
         }
 
-    def _resume(self, path: Path, steps: int, described: dict[str, Any]) -> Row:
+    def _resume(self, path: Path, steps: int) -> Row:
         manifest = files.read_manifest(path)
         step, ranks = manifest["step"], manifest["ranks"]
-        together(lambda: check_identity(path, manifest, described))
+        add_missing_groups(self._held, manifest)
+        together(lambda: check_identity(path, manifest, identity(self._held, self._config)))
         if step > steps:
             raise GradtightError(f"{path} is already past steps={steps}, which is the total of the whole run.")
+        if step < (reached := self._held.engine.step_count) and rank() == 0:
+            warnings.warn(f"The Engine was at step {reached}, and goes back to {path}.", GradtightWarning, stacklevel=2)
         if ranks == world_size():
             together(lambda: self._load(path))
         else:

@@ -1,14 +1,17 @@
 """One batch on its way through an Engine's phases."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 from torch import Tensor
 
 from gradtight.errors import GradtightError
+from gradtight.training.autograd.steps import now
 from gradtight.training.nests import copy_nest
 from gradtight.training.phase import Phase
 from gradtight.training.phases.frozen import Frozen
+from gradtight.training.phases.kept import Kept
 from gradtight.training.phases.microbatches import Parts
 from gradtight.training.phases.precision import Precision, autocast, widened
 from gradtight.training.phases.setup import Setup
@@ -21,12 +24,14 @@ from gradtight.training.update.tally import Lone, Tally
 class BatchRun:
     def __init__(self, setup: Setup, parts: Parts, phases: Sequence[Phase]) -> None:
         self._setup, self._parts = setup, parts
+        self._kept = Kept(has_microbatches=len(parts.batches) > 1)
+        self._to_come: list[Core] = []
         self._is_whole = len(parts.batches) == 1 and parts.size > 0
         self._shared = self._forward_for(_sharers(phases), setup.precision)
 
     def run(self, phase: Phase, later: Sequence[Phase], notify: Notify | None) -> Update | None:
         """Take the phase's gradient over all parts, and step. None if its loss skips it."""
-        core = phase.updater._core
+        core, self._to_come = phase.updater._core, [each.updater._core for each in later]
         sharers = _sharers(later)
         forward, users_after = self._shared, sharers
         if phase.forward == "fresh":
@@ -54,18 +59,19 @@ class BatchRun:
     def _tally(self, phase: Phase, forward: SharedForward | None, later: Sequence[Core]) -> Tally | None:
         tally = phase.updater._core.tally()
         buffers = self._setup.buffer_state() if len(self._parts.batches) > 1 else None
-        for index in range(len(self._parts.batches)):
-            if buffers and index:
-                buffers.restore()
-            if not self._add_part(tally, index, phase, forward, later):
-                return None
+        with self._setup.checking_buffers() if buffers else nullcontext():
+            for index in range(len(self._parts.batches)):
+                if buffers and index:
+                    buffers.restore()
+                if not self._add_part(tally, index, phase, forward, later):
+                    return None
         return tally
 
     def _add_part(
         self, tally: Tally | Lone, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
     ) -> bool:
         """A function of its own, so that a part's activations are gone before the next part's are made."""
-        setup, core = self._setup, phase.updater._core
+        setup, core, part_began = self._setup, phase.updater._core, now()
         precision = phase.precision or setup.precision
         arguments, others, retain = [self._parts.batches[index]], setup.others[core], False
         if forward is not None:
@@ -74,15 +80,21 @@ class BatchRun:
             arguments.append(widened(outputs) if is_foreign else outputs)
             if in_graph:  # these stay as they were: a checkpoint must recompute what it computed
                 others = others - in_graph
+        # The networks in a generator's loss are its judges. Any other loss may run one for a later phase to use.
+        if forward is None or not forward.trains(index, core):
+            others = others.intersection(*(setup.others[each] for each in self._to_come))
         with Frozen(others):
-            loss = setup.compute(phase.loss, arguments, precision)
-            if loss is not None:
-                terms = tally.add(loss, self._parts.fractions[index], retain_graph=retain)
-                if forward is None:
-                    core.stepper.health.check_terms(terms)
-        if loss is not None and forward is not None and not retain:
+            loss_began = now()
+            if (loss := setup.compute(phase.loss, arguments, precision)) is None:
+                return False
+            self._kept.check(loss, core, part_began)
+            for each in self._to_come:
+                if not others <= setup.others[each]:
+                    self._kept.note_frozen(each, phase.name, loss_began)
+            tally.add(loss, self._parts.fractions[index], retain_graph=retain)
+        if forward is not None and not retain:
             forward.spend(index, core)
-        return loss is not None
+        return True
 
     def _closure(self, phase: Phase, forward: SharedForward | None, first: Tally) -> Callable[[], Tensor]:
         """For LBFGS and its like. They begin by asking for the loss at the present weights, which is at hand."""

@@ -1,11 +1,14 @@
 """Putting modules' buffers back, so that every microbatch starts from the same ones."""
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
 
+from gradtight.errors import GradtightWarning
+from gradtight.training.discovery import live_modules
 from gradtight.training.unwrapping import submodules
 
 
@@ -48,6 +51,26 @@ class BufferState:
             for module, name, buffer in self._places
             if getattr(getattr(module, name), "shape", None) == self._values[buffer].shape
         ]
+
+
+@contextmanager
+def warning_of_other_buffers(networks: Sequence[nn.Module]) -> Iterator[None]:
+    """Warn if the block moves the buffers of a module outside `networks`, which nothing would put back."""
+    others = set(live_modules()).difference(submodules(networks))
+    before = {module: _versions(module) for module in others if module.training}
+    yield
+    if moved := sorted({type(module).__name__ for module, versions in before.items() if _versions(module) != versions}):
+        warnings.warn(
+            f"The buffers of {', '.join(moved)} move with each microbatch, and so more often than for the whole "
+            "batch. Name that network in Engine(modules=...).",
+            GradtightWarning,
+            stacklevel=3,
+        )
+
+
+def _versions(module: nn.Module) -> list[tuple[int, int]]:
+    buffers = (each for each in module.buffers(recurse=False) if is_writable(each) and not each.is_inference())
+    return [(id(buffer), buffer._version) for buffer in buffers]  # no public name
 
 
 def is_writable(buffer: Tensor) -> bool:

@@ -1,6 +1,7 @@
 """What an Engine works out about its networks at its first step, when they are sure to be wrapped and placed."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import nn
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
 from gradtight.training.generators import generators_of
-from gradtight.training.phases.buffers import BufferState
+from gradtight.training.phases.buffers import BufferState, warning_of_other_buffers
 from gradtight.training.phases.draws import Draws
 from gradtight.training.phases.frozen import make_compiled_modules_notice_freezing
 from gradtight.training.phases.precision import Precision, autocast
@@ -38,6 +39,7 @@ class Setup:
         self.device = self.layouts[0].parameters[0].device
         self._draws = Draws(generators_of(state, self.device))
         self.replay_is_checked = False
+        self._buffer_checks = 0
         self.team = _one_team(self.layouts)
         self._communicating = wrappers.communicating()
         # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.
@@ -62,6 +64,11 @@ class Setup:
 
     def buffer_state(self) -> BufferState:
         return BufferState(self._networks)
+
+    def checking_buffers(self) -> AbstractContextManager[None]:
+        """Round a phase's microbatches. Searching for modules is slow, so only the first phases are watched."""
+        self._buffer_checks += 1
+        return warning_of_other_buffers(self._networks) if self._buffer_checks <= len(self._cores) else nullcontext()
 
     @cached_property
     def _networks(self) -> list[nn.Module]:

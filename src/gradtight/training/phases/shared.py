@@ -66,6 +66,10 @@ class SharedForward:
         retain = bool(later) and any(part.serves(each, self.changed | _about_to_change(user)) for each in later)
         return outputs, part.leaves, retain and part.outputs is not None
 
+    def trains(self, index: int, user: Core) -> bool:
+        """Whether the user has parameters in the forward."""
+        return bool(self._parts[index].crossed[user])
+
     def spend(self, index: int, user: Core) -> None:
         """The user's backward has not retained its graph."""
         part = self._parts[index]

@@ -1,7 +1,7 @@
 """What an Updater says when its steps are skipped, or some of its parameters never learn."""
 
 import warnings
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal
 
 from torch import Tensor
@@ -21,7 +21,6 @@ class Health:
         self.skips = 0
         self.patience = UPDATES_BEFORE_UNREACHED_WARNING
         self._reached: set[Tensor] = set()
-        self._constants: set[str] = set()
 
     def stepped(self, parameters: Sequence[Tensor], reached: Collection[Tensor]) -> None:
         self.skips = 0
@@ -36,20 +35,6 @@ class Health:
                 GradtightWarning,
                 stacklevel=2,
             )
-
-    def check_terms(self, terms: Mapping[str, Tensor]) -> None:
-        """In an Engine without a forward. A constant zero is how a term is usually switched off."""
-        for name, term in terms.items():
-            if len(terms) > 1 and not term.requires_grad and name not in self._constants:
-                self._constants.add(name)
-                if term.item():
-                    warnings.warn(
-                        f"{self._owner}: the term {name!r} has no gradient. If it comes from a tensor that an earlier "
-                        "phase's loss kept, its network was frozen then: compute it in Engine(forward=...). If it is "
-                        "only to be logged, pass it as gt.Loss(terms, metrics=...).",
-                        GradtightWarning,
-                        stacklevel=2,
-                    )
 
     def skipped(self, loss_scale: float) -> None:
         """A gradient was not finite. Under a scale above 1 that is a scaler feeling its way, and not worth a word."""

@@ -5,7 +5,7 @@ None of them gives a public way from the wrapper to the scaler.
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakSet
@@ -16,6 +16,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import run_backward
+from gradtight.training.shards import mixing_shards_and_tensors
 from gradtight.training.update import labels
 
 _hosts: WeakSet["Host"] = WeakSet()
@@ -58,16 +59,17 @@ class Host:
     def backward(self, loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
         run_backward(loss if self.scaler is None else self.scaler.scale(loss), inputs, retain_graph)
 
-    def unscale(self, device: torch.device) -> Tensor | None:
+    def unscale(self, parameters: Sequence[Tensor]) -> Tensor | None:
         """Unscale the gradients if that is our part, and return the scale that is left on them."""
         assert self.scaler is not None
-        scale = self.scale(device)  # this also wakes a scaler that was loaded and has not scaled yet
+        scale = self.scale(parameters[0].device)  # this also wakes a scaler that was loaded and has not scaled yet
         if self.borrows_scaler:
             return scale
         if self._is_unscaled:  # an exception came between the last unscaling and its step
             self.scaler.update(self.scaler.get_scale())
         self._is_unscaled = True
-        self.scaler.unscale_(self.optimizer)
+        with mixing_shards_and_tensors(parameters):
+            self.scaler.unscale_(self.optimizer)
         return None
 
     def step(self, *closure: Any) -> None:

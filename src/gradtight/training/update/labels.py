@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.optim.optimizer import Optimizer, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
+from gradtight.training.autograd.steps import watch_plain_optimizers
+
 is_profiling = torch.autograd._profiler_enabled  # no public name
 
 # torch wraps each optimizer's `step` to label it and to call its hooks. Up to this version, it does nothing else.
@@ -22,4 +24,5 @@ def step(optimizer: Any, *closure: Any) -> None:
 
 def _is_observed(optimizer: Optimizer) -> bool:
     own_hooks = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own_hooks or _global_optimizer_pre_hooks or _global_optimizer_post_hooks or is_profiling())
+    others = _global_optimizer_pre_hooks or _global_optimizer_post_hooks.keys() - {watch_plain_optimizers()}
+    return bool(own_hooks or others or is_profiling())

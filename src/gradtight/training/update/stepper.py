@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gradtight.training.autograd.backward import Gradients
-from gradtight.training.autograd.steps import StepRecord
+from gradtight.training.autograd.steps import StepRecord, watch_plain_optimizers
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.update.health import Health, NonFinite
 from gradtight.training.update.hosts import Host
@@ -29,6 +29,7 @@ class Stepper:
         self.health, self.record = Health(host.owner, nonfinite), StepRecord(host.owner, kept_by=self)
         self._checks = nonfinite != "ignore"
         self._norm = total_norm
+        watch_plain_optimizers()
 
     def fit_to(self, layout: Layout) -> None:
         self.record.trained = layout.leaves
@@ -39,7 +40,7 @@ class Stepper:
         """Step on reduced gradients unless they are not finite. Return whether it did, and their norm."""
         host = self.host
         with Showing(layout.parameters, grads):
-            scale = None if host.scaler is None else host.unscale(layout.parameters[0].device)
+            scale = None if host.scaler is None else host.unscale(layout.parameters)
             shown = [grad for parameter in layout.parameters if (grad := parameter.grad) is not None]
             norm, is_finite = self._norm(shown), True
             if self._checks or host.scaler is not None:
@@ -70,10 +71,12 @@ class Stepper:
             clip_by_value(grads, self.clip_value if scale is None else self.clip_value * scale)
 
     def _after_step(self, layout: Layout, grads: Gradients) -> None:
+        changed = list(grads)
         if layout.is_sharded:
-            self.record.note([leaf for leaf, parameter in layout.leaves().items() if parameter in grads])
-        else:
-            self.record.note(list(grads))
+            changed = [leaf for leaf, parameter in layout.leaves().items() if parameter in grads]
+        self.record.note(changed)
+        # A fused optimizer leaves the versions as they were, which blinds torch's own check for stale graphs.
+        torch.autograd.graph.increment_version(changed)
         torch.clear_autocast_cache()
         self.health.stepped(layout.parameters, grads)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients, gradients
 from gradtight.training.autograd.graph import Graph
-from gradtight.training.loss import AnyLoss, total, unpacked
+from gradtight.training.loss import AnyLoss, total, unpacked, value_of
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.update.hosts import Host
 from gradtight.training.update.window import add_into, multiply
@@ -54,11 +54,12 @@ class Tally:
         self._units: dict[str, float] = {}  # a term's first count: dividing by it keeps fp16 in range
         self._reached = False
 
-    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> dict[str, Tensor]:
-        """Take one part's gradient, and return its terms."""
+    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
+        """Take one part's gradient."""
         if not torch.is_grad_enabled():  # the terms have their graph already, and their sum needs one
             with torch.enable_grad():
-                return self.add(loss, fraction, retain_graph=retain_graph)
+                self.add(loss, fraction, retain_graph=retain_graph)
+            return
         terms, metrics, given_counts = unpacked(loss, self._host.owner)
         whole, counts = total(terms.values()), {}
         if given_counts and (fraction != 1 or self.layout.team.size > 1):
@@ -70,7 +71,6 @@ class Tally:
             for piece in pieces:
                 self._differentiate(piece, retain_graph or piece is not pieces[-1])
         self._parts.append(_Part(_figures_of(whole, terms, metrics), fraction, counts))
-        return terms
 
     def gradients(self, share: float) -> tuple[Gradients, float]:
         """This rank's part of a mean in which it counts for `share`, and the ranks' mean share."""
@@ -142,7 +142,7 @@ class Lone:
     def __init__(self, host: Host, layout: Layout) -> None:
         self._host, self._layout = host, layout
 
-    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> dict[str, Tensor]:
+    def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
         host = self._host
         terms, metrics, _ = unpacked(loss, host.owner)
         whole = total(terms.values())
@@ -150,12 +150,11 @@ class Lone:
         if not self.grads:
             raise _unreached(host.owner)
         self.figures = _figures_of(whole, terms, metrics)
-        return terms
 
 
 def _figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
-    loss = whole.detach()
-    return Figures(loss, {name: loss if term is whole else term.detach() for name, term in terms.items()}, metrics)
+    loss = value_of(whole)
+    return Figures(loss, {name: loss if term is whole else value_of(term) for name, term in terms.items()}, metrics)
 
 
 def _unreached(owner: str) -> GradtightError:
