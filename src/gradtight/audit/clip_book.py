@@ -33,7 +33,7 @@ class ClipBook:
         clipping = self._history.clippings.get(key)
         if clipping is None:
             covered = {param for deposit in deposits for param in deposit.params & clip.params}
-            clipping = Clipping(clip.site, given, fresh, spent, covered, clip.by_norm, not deposits)
+            clipping = Clipping(clip.site, given, fresh, spent, clip.params, covered, clip.by_norm)
             self._history.clippings[key] = clipping
         bit = clip.norm is not None and clip.norm > clip.limit
         clipping.count += 1

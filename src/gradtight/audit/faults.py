@@ -69,35 +69,3 @@ def named(params: Iterable[Param]) -> str:
 
 def times(count: int, total: int, unit: str = "steps") -> str:
     return f"({min(count, total)} of {total} {unit})"
-
-
-def describe(cut: Cut) -> str:
-    """What a cut does, as a remark on its line."""
-    return {
-        "no_grad": "runs with gradients off",
-        "checkpoint": "a reentrant checkpoint gives gradient only if an input requires it, and never under inputs=",
-        "frozen": "runs while the weights are frozen",
-        "autograd.grad": "returns a constant without create_graph=True",
-        "detach": "detaches here",
-        "data": "leaves the graph through .data",
-        "grad": "takes .grad, which is a constant",
-        "item": "becomes a Python number here",
-        "float": "becomes a Python number here",
-    }.get(cut.how, f"{cut.how} passes no gradient")
-
-
-def remedy(cut: Cut) -> str:
-    line = f"line {cut.site.line.number}"
-    return {
-        "no_grad": f"take the computation out of the no_grad block at {line}; "
-        "to hold a network still, use requires_grad_(False)",
-        "frozen": f"unfreeze the weights before the forward at {line}, not after it",
-        "autograd.grad": f"pass create_graph=True at {line}",
-        "grad": f"at {line}, use torch.autograd.grad(..., create_graph=True) in place of .grad",
-        "detach": f"use the tensor as it was before the detach at {line}; detach only what must not train",
-        "all_gather": f"at {line}, use torch.distributed.nn.functional.all_gather, which passes gradient",
-        "checkpoint": f"pass use_reentrant=False at {line}",
-        "data": f"drop .data at {line}",
-        "item": f"keep the value a tensor at {line}",
-        "float": f"keep the value a tensor at {line}",
-    }.get(cut.how, f"replace {cut.how} at {line} by something differentiable, or a straight-through estimator")

@@ -45,6 +45,7 @@ class Loss:
     for_input: bool = False
     """The program has taken an input's gradient after it."""
     failed: bool = False
+    scaled: bool = False
     caller: int | None = None
     """The line that tells it from another loss of the same name."""
     # The rest is known from close looks only.
@@ -189,10 +190,10 @@ class Clipping:
     fresh: Opts
     spent: Opts
     """Whose gradients it covered after they had been stepped on."""
+    params: frozenset[Param]
     covered: set[Param]
     """The parameters that had gradient."""
     by_norm: bool
-    empty: bool
     count: int = 0
     bit: int = 0
     measured: int = 0

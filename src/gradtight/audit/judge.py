@@ -33,6 +33,8 @@ def _explains(cause: Fault, effect: Fault) -> bool:
             return not cause.cuts.isdisjoint(effect.cuts) and same_opt
         case (("unreached" | "dead-term" | "never-stepped"), "lost-grad"):
             return same_loss and (cause.rule != "unreached" or not (effect.loss and effect.loss.used))
+        case "never-stepped", "stale-grad":
+            return any(spot.site is effect.spots[0].site for spot in cause.spots)
         case "unowned", "unreached":
             return same_opt and not effect.cuts and effect.spots[0].role == "definition"
         case "unowned", "clip":

@@ -72,6 +72,7 @@ class Ledger:
             loss = self.history.losses[key] = Loss(event.site, event.name, *key[1:])
         loss.count += 1
         loss.failed |= event.failed
+        loss.scaled |= any(scale != 1 for scale in event.scales)
         if event.graph:
             known = len(loss.terms) + len(loss.stale)
             note_graph(loss, event.graph, event.sketch)

@@ -54,7 +54,7 @@ class _Watcher:
                     self._process.rank,
                     opt.name,
                     [param.name for param in opt.params],
-                    locate(samples.site, "step", "moves them apart"),
+                    locate(samples.site, "step", "steps on each rank"),
                     locate(losses[-1].site, "backward") if losses else None,
                     [locate(param.made, "definition", "makes them") if param.made else None for param in opt.params],
                     samples.groups,

@@ -20,7 +20,7 @@ from gradtight.probe.names import Names
 from gradtight.probe.operations import SCALED, Operations, tensors_in
 from gradtight.probe.peeks import Peek, peek
 from gradtight.probe.reach import reach
-from gradtight.probe.registry import Owner, Registry, Slot
+from gradtight.probe.registry import HIDDEN, INPUT, Owner, Registry, Slot
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.stale import find_stale, now
 from gradtight.probe.terms import behind, find_sums, find_terms
@@ -85,6 +85,7 @@ class CloseUp:
         self._weights.stepped(owner.opt, slots, site, closely=self._attention.close or self.tracer.wanted)
         if self.tracer.wanted:
             self.operations.flows.expire(owner.mask)
+            self.operations.last_reached &= ~owner.mask
 
     def describe(self, walk: Walk, call: BackwardCall) -> Graph:
         self.flush()
@@ -96,6 +97,7 @@ class CloseUp:
         graph.measuring |= self.operations.take_measuring()
         graph.differentiated = self._registry.params(self.operations.differentiated)
         self.operations.differentiated = 0
+        self.operations.last_reached = walk.mask & ~(INPUT | HIDDEN)
         graph.first_layers, self.operations.on_data = frozenset(self.operations.on_data), set()
         graph.traced = whole and self.tracing
         if self.tracing:

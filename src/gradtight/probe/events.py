@@ -60,6 +60,8 @@ class Term:
     dead: dict[Cut, Params]
     doubtful: bool = False
     """A difference of whole tensors, where a constant side is usually a target or a baseline."""
+    open_ended: bool = False
+    """Its gradient goes to an input, from which the program may hand it on, as in a split backward."""
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,8 @@ class Flows:
         self._numbers: deque[tuple[float, Flow]] = deque(maxlen=32)
         self._totals: dict[Cut, tuple[float, Flow]] = {}
         self._arrays: Flow = {}
+        self.lent: set[int] = set()
+        """Addresses of plain data that NumPy was given, which cannot be resized either."""
 
     def of(self, tensor: object) -> Flow:
         entry = self._flows.get(id(tensor))
@@ -87,7 +89,9 @@ class Flows:
     def of_array(self, tensor: Tensor) -> Flow:
         """`from_numpy` passes no function mode, but its result's storage is borrowed, and so cannot be resized."""
         borrowed = self._arrays and not tensor.requires_grad and address(tensor) and tensor.is_floating_point()
-        return self._arrays if borrowed and not tensor.untyped_storage().resizable() else {}
+        if not borrowed or tensor.untyped_storage().resizable() or address(tensor) in self.lent:
+            return {}
+        return self._arrays
 
     def of_number(self, number: Any) -> Flow:
         """The flow of a number that is one which left torch, or a sum of those, times a round weight."""
@@ -107,6 +111,7 @@ class Flows:
     def forget_numbers(self) -> None:
         self._numbers.clear()
         self._totals.clear()
+        self.lent.clear()
         self._arrays = {}
 
     def expire(self, mask: int) -> None:

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradtight.probe.nodes import edges, is_linear
+from gradtight.probe.nodes import SUMS, edges, is_linear, operation
 from gradtight.probe.sites import author_of, frames
 from gradtight.probe.steps import inner_optimizers
 
@@ -47,7 +47,7 @@ class Names:
         # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
         users = [pair for f in stack if author_of(f.f_code.co_filename) == "user" for pair in _variables(f)]
         others = [pair for f in stack[::-1] if author_of(f.f_code.co_filename) == "library" for pair in _variables(f)]
-        self._search(users, private=False)
+        self._search(_without_loop_variables(users), private=False)
         self._losses = dict(self._nodes)
         self._search([pair for pair in others if pair[0] == "self"], private=True)
         self._search(others + users, private=True)
@@ -63,7 +63,8 @@ class Names:
         node: Any = loss.grad_fn
         # Private: a node's number, which lasts where its Python object does not.
         while node is not None and node._sequence_nr() not in self._losses:
-            node = edges(node)[0] if is_linear(node) and len(edges(node)) == 1 else None
+            is_scaling = is_linear(node) and operation(node) not in SUMS and len(edges(node)) == 1
+            node = edges(node)[0] if is_scaling else None
         return None if node is None else self._losses[node._sequence_nr()]
 
     def _search(self, level: list[tuple[str, Any]], private: bool) -> None:
@@ -134,6 +135,16 @@ def _variables(frame: FrameType) -> list[tuple[str, Any]]:
     if snapshot and sys.getrefcount(variables) <= 3:
         variables.clear()
     return found
+
+
+def _without_loop_variables(variables: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """The `opt` that `for opt in optimizers` leaves behind says less than `optimizers[1]`."""
+    held, looped = {id(value) for _, value in variables}, set()
+    for name, value in variables:
+        fellows = {id(item) for _, item in _items(name, value) if issubclass(type(item), Optimizer | nn.Module)}
+        if len(fellows) > 1 and len(fellows & held) == 1:
+            looped |= fellows
+    return [(name, value) for name, value in variables if id(value) not in looped]
 
 
 def _items(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -18,7 +18,7 @@ from gradtight.probe.reach import reach
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
 from gradtight.probe.sites import Site, call_site, frames
 from gradtight.probe.terms import Operand
-from gradtight.probe.values import extremes, is_finite
+from gradtight.probe.values import address, extremes, is_finite
 
 SCALED = "scaled"
 _ADDS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__", "stack"})
@@ -56,6 +56,8 @@ class Operations:
         self.call: Site | None = None
         """Where the running network was called."""
         self.differentiated = 0
+        self.last_reached = 0
+        """By the last backward, and so what an input's `.grad` was computed from."""
         self.scale = 1.0
         """Of the last `autograd.grad` on a scaled loss."""
         self._registry = registry
@@ -73,6 +75,8 @@ class Operations:
             if args[0].grad_fn:
                 args[0].grad_fn.metadata[TAPPED] = True
         elif name in _EXITS:
+            if type(result).__module__ == "numpy" and not self.flows.of(args[0]):
+                self.flows.lent.add(address(args[0]))
             if flow := self._flow(name, [args[0]], cut=True):
                 self.flows.left_torch(result, Cut(name, call_site()), flow)
         elif name == "broadcast_tensors":
@@ -137,7 +141,7 @@ class Operations:
         flows = [self.flows.of(tensor) or self.flows.of_array(tensor) for tensor in inputs]
         for tensor in inputs:
             if tensor.requires_grad:
-                if cut and (mask := self._live(tensor)):
+                if cut and (mask := self._live(tensor) or (name == "grad" and self.last_reached)):
                     derivative = name in ("autograd.grad", "grad")
                     sources = frozenset() if derivative else sources_of(tensor.grad_fn)
                     flows.append({self._cut(name): Behind(mask, sources)})
@@ -155,10 +159,13 @@ class Operations:
     def _cut(self, name: str) -> Cut:
         if torch.is_grad_enabled() or name in _EXITS:
             return Cut(name.strip("_"), call_site())
-        # A reentrant checkpoint turns gradients off as well, though nobody asked for that.
-        if any(frame.f_code is CheckpointFunction.forward.__code__ for frame in frames()):
-            self._no_grad = None
-            return Cut("checkpoint", call_site())
+        # These turn gradients off as well, though nobody asked for that.
+        for frame in frames():
+            if frame.f_code is CheckpointFunction.forward.__code__:
+                self._no_grad = None
+                return Cut("checkpoint", call_site(frame))
+            if frame.f_code.co_name == "sample" and frame.f_globals.get("__package__") == "torch.distributions":
+                return Cut("sample", call_site())
         return Cut("no_grad", self._no_grad or call_site())
 
     def _operands(self, name: str, args: Sequence[Any], result: Tensor) -> list[Operand]:
@@ -194,8 +201,8 @@ class Operations:
     def _check(self, name: str, inputs: list[Tensor], output: Tensor) -> None:
         low, high = extremes(output)
         # -Inf alone is how masks are written.
-        bad = math.isnan(high) or high == math.inf or (low == -math.inf and name.startswith("log"))
-        if bad and all(is_finite(tensor) for tensor in inputs if tensor is not output):
+        bad = not high < math.inf or (low == -math.inf and name.startswith("log") and "softmax" not in name)
+        if bad and all(is_finite(each) or extremes(each)[1] < math.inf for each in inputs if each is not output):
             self.culprit = Culprit(name.strip("_"), call_site(), in_backward=False)
 
 

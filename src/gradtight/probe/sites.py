@@ -49,8 +49,9 @@ _by_stack: dict[tuple[int, ...], tuple[Site, list[CodeType]]] = {}
 _by_lines: WeakValueDictionary[tuple[Line, ...], Site] = WeakValueDictionary()
 
 
-def call_site() -> Site:
-    frame: FrameType | None = sys._getframe(1)
+def call_site(innermost: FrameType | None = None) -> Site:
+    innermost = innermost or sys._getframe(1)
+    frame: FrameType | None = innermost
     stack: list[int] = []
     while frame:
         stack += id(frame.f_code), frame.f_lasti
@@ -59,7 +60,7 @@ def call_site() -> Site:
     if key not in _by_stack:
         if len(_by_stack) >= _STACKS_KEPT:
             _by_stack.clear()
-        found = frames()
+        found = frames(innermost)
         lines = tuple(
             Line(f.f_code.co_filename, f.f_lineno or 0, author == "user")
             for f in found
@@ -69,10 +70,10 @@ def call_site() -> Site:
     return _by_stack[key][0]
 
 
-def frames() -> list[FrameType]:
-    """The frames of the caller's callers, innermost first."""
+def frames(innermost: FrameType | None = None) -> list[FrameType]:
+    """From this frame outward; by default from the caller's caller."""
     found = []
-    frame = sys._getframe(1).f_back
+    frame = innermost or sys._getframe(1).f_back
     while frame:
         found.append(frame)
         frame = frame.f_back

@@ -49,14 +49,17 @@ def find_terms(walk: Walk) -> list[Term]:
     for site, operand in operands:
         node = by_age.get(operand.age)
         mask = walk.reach[node] if node else 0
-        if not operand.flow or operand.value == 0 or (node and (node in wholes or _leads_further(node, mask))):
+        if not operand.flow or operand.value == 0 or node in wholes or mask & HIDDEN:
+            continue
+        open_ended = bool(mask & INPUT) and not all(map(is_scalar, inputs_first([node])))
+        if open_ended and mask != INPUT:
             continue
         # A constant with a live term's value is that term with its other side detached, as in VQ-VAE.
         twin = operand.value and any(is_round(operand.value / value, _ROUNDING) for value in live_values)
         if mask or not (twin or site in surrogates):
             doubtful = operand.value is None and not operand.per_sample
             dead = behind(operand.flow, walk.registry, trainable=True)
-            terms.append(Term(site, walk.registry.params(mask), dead, doubtful))
+            terms.append(Term(site, walk.registry.params(mask), dead, doubtful, open_ended))
     return terms
 
 
@@ -71,11 +74,6 @@ def behind(flow: Flow, registry: Registry, trainable: bool = False) -> dict[Cut,
 
 def _is_sum(node: Node) -> bool:
     return not is_leaf(node) and OPERANDS in node.metadata
-
-
-def _leads_further(node: Node, mask: int) -> bool:
-    """Into a checkpoint, or to an input that may hand its gradient on to the rest of a split backward."""
-    return bool(mask & HIDDEN or (mask & INPUT and not all(map(is_scalar, inputs_first([node])))))
 
 
 def _surrogates(walk: Walk, operands: list[tuple[Site, Operand]]) -> set[Site]:

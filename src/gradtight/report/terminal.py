@@ -36,8 +36,7 @@ def verdict(report: Report) -> str:
 
 def _finding(finding: Finding, colour: bool) -> list[str]:
     places = [f"{place.file}:{place.line}" for place in finding.locations]
-    sources = [place.source for place in finding.locations]
-    sources = [s if len(s) <= _WIDEST_SOURCE else s[: _WIDEST_SOURCE - 3] + "..." for s in sources]
+    sources = [_shortened(place.source) for place in finding.locations]
     title = paint(f"{finding.severity}[{finding.rule}]", finding.severity, colour)
     lines = [title + paint(f": {finding.message}", "bold", colour)]
     for place, source, location in zip(places, sources, finding.locations, strict=True):
@@ -45,6 +44,12 @@ def _finding(finding: Finding, colour: bool) -> list[str]:
         code = plain(source.ljust(max(map(len, sources))))
         lines.append(f"  {where}  {code}  {paint(location.note, finding.severity, colour)}".rstrip())
     return [*lines, f"  {paint('fix:', 'bold', colour)} {plain(finding.fix)}"]
+
+
+def _shortened(source: str) -> str:
+    """In the middle, as a line often ends in the call that matters."""
+    half = _WIDEST_SOURCE // 2
+    return source if len(source) <= _WIDEST_SOURCE else f"{source[: half - 1]}...{source[2 - half :]}"
 
 
 def _optimizer(seen: OptimizerSeen, losses: list[LossSeen]) -> str:

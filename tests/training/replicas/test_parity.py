@@ -189,10 +189,8 @@ def test_a_term_on_sharded_weights_counts():
 
 def scaled_with_a_loose_gain(wrap):
     torch.manual_seed(0)
-    network, gain = (
-        WRAPS[wrap](nn.Sequential(nn.Linear(4, 4))) if wrap else nn.Linear(4, 4),
-        nn.Parameter(torch.ones(4)),
-    )
+    network, gain = nn.Sequential(nn.Linear(4, 4)), nn.Parameter(torch.ones(4))
+    network = WRAPS[wrap](network) if wrap else network
     optimizer = torch.optim.SGD([*network.parameters(), gain], 0.1)
     updater = gt.Updater(optimizer, scaler=torch.amp.GradScaler("cpu", init_scale=64.0))
     for _ in range(2):

@@ -37,9 +37,8 @@ def _useless(history: History, clipping: Clipping) -> Fault | None:
             return None
         if opt in clipping.given:
             remark, fix = "runs before there is a gradient", "move the clip between the backward and the step"
-        elif clipping.given or clipping.covered:
-            others = clipping.covered.union(*(other.params for other in clipping.given))
-            remark, fix = f"covers {named(others)} instead", f"clip {named(opt.params)}"
+        elif clipping.params:
+            remark, fix = f"covers {named(clipping.params)} instead", f"clip {named(opt.params)}"
         else:
             remark = "is given no parameters"
             fix = "give the clip a list: an iterator such as parameters() or filter() can be read only once"

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from gradtight.audit.faults import Fault, Spot, describe, named, remedy, times
+from gradtight.audit.cuts import describe, remedy
+from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.history import History, Loss, Opts
 from gradtight.probe.events import Cut, Param, Params, Term
 
@@ -13,11 +14,11 @@ def check(history: History) -> Iterator[Fault]:
         # What is cut off to be a live term's target may also make a constant, as its entropy is in a KL divergence.
         reported = {cut for _, cut, live in loss.terms if not live.isdisjoint(served)}
         for repeat in loss.terms.values():
-            steady = repeat.count >= 2 and 5 * repeat.count >= 4 * (loss.sums[repeat.example.site] - repeat.since)
-            if steady and (dead := _dead(history, repeat.example, served)) and not reported.issuperset(dead):
-                yield _fault(
-                    history, loss, repeat.example, {c: dead[c] for c in dead if c not in reported}, repeat.count
-                )
+            term = repeat.example
+            steady = repeat.count >= 2 and 5 * repeat.count >= 4 * (loss.sums[term.site] - repeat.since)
+            dead = _dead(history, term, served) if steady and not (term.open_ended and loss.tapped) else {}
+            if news := {cut: params for cut, params in dead.items() if cut not in reported}:
+                yield _fault(history, loss, term, news, repeat.count)
                 reported.update(dead)
         if not served and loss.traced >= 2 and not loss.tapped:
             yield from _whole(history, loss)

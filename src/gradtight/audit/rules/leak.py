@@ -71,11 +71,13 @@ def _fix(case: _Case, steps: int) -> str:
     # Clearing helps only if the foreign gradient comes first, and nothing is being accumulated.
     if order.index(part.loss) < order.index(own) and own.count <= steps + 1 and own.site.line != mix.site.line:
         return f"call {opt.name}.zero_grad() before line {own.site.line.number}"
-    if downstream:
+    # A receiver that also lies upstream, as a shared encoder does, may have run before any freezing.
+    if downstream and (opt, other) not in foreign.order:
         return f"freeze {named(opt.params)} with requires_grad_(False) while {foreign.label} is computed"
-    if other and ((opt, other) in foreign.order or {opt, other} in foreign.meetings):
+    if other and not downstream and ((opt, other) in foreign.order or {opt, other} in foreign.meetings):
         return f"detach the output of {named(opt.params)} where {foreign.label} is computed"
-    return f"limit the backward at line {foreign.site.line.number} with inputs="
+    goal = f"the parameters of {other.name}" if other else "that input"
+    return f"limit the backward at line {foreign.site.line.number} to {goal} with inputs="
 
 
 def _severity(history: History, params: Iterable[Param]) -> Severity:

@@ -51,6 +51,8 @@ def _fix(case: Misscaled) -> str:
         return f"call scaler.unscale_({name}) before the clip"
     if len(case.unscales) > 1:
         return "unscale once: give scaler.unscale_ and scaler.step the same object, not a wrapper and its inner"
+    if case.unscales and case.factor * case.applied == 1:
+        return f"the scaler divides by the scale too: call scaler.unscale_({name}) in place of dividing by hand"
     if case.factor == case.applied:
         return f"call scaler.step({name}) in place of {name}.step()"
     return "scale each loss once, and call scaler.update() only after the last step that uses that scale"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradtight.audit.faults import Fault, Spot, named, times
+from gradtight.audit.faults import Fault, Spot, listed, named, times
 from gradtight.audit.history import History, Losing, Loss
 from gradtight.audit.record import Severity
 from gradtight.probe.events import Opt
@@ -25,8 +25,11 @@ def _severity(history: History, loss: Loss, opt: Opt, losing: Losing) -> Severit
         return None
     if not _was_meant_for(history, loss, opt):
         return None
+    # One line makes several losses where it follows different optimizers' steps.
+    twins = [other for other in history.losses.values() if other.site is loss.site and other is not loss]
+    steps = losing.steps + sum(other.lost[opt].steps for other in twins if opt in other.lost and not other.used)
     # Skipping a bad batch, or dropping an epoch's last partial window, does not precede every step.
-    regular = losing.steps >= min(3, max(2, course.steps)) and 5 * losing.steps >= 4 * (losing.last - losing.first + 1)
+    regular = steps >= min(3, max(2, course.steps)) and 5 * steps >= 4 * (losing.last - losing.first + 1)
     return "error" if regular else "note"
 
 
@@ -52,6 +55,8 @@ def _fault(history: History, loss: Loss, opt: Opt, severity: Severity) -> Fault:
     params = loss.reached.intersection(opt.params) or opt.params
     if loss.used[opt]:
         fix = f"clear the gradients only after {opt.name} steps, so that every backward of a window counts"
+    elif others := [other.name for other, also in loss.lost.items() if other is not opt and also.site is losing.site]:
+        fix = f"between this backward and the step of {opt.name}, clear only {listed(others)}"
     else:
         fix = f"clear the gradients before the backward at line {loss.site.line.number}, not between it and the step"
     return Fault(

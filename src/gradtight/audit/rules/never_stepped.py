@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradtight.audit.faults import Fault, Spot, named
-from gradtight.audit.history import Course, History, Loss
+from gradtight.audit.history import Course, History, Loss, Mix
 from gradtight.audit.record import Severity
 from gradtight.probe.events import Opt
 
@@ -21,7 +21,7 @@ def check(history: History) -> Iterator[Fault]:
             continue
         loss = min(losses, key=lambda loss: len(loss.feeds - {opt}))
         if severity := (_stopped if course.steps else _never)(history, opt, course, loss):
-            yield _fault(opt, course, loss, severity)
+            yield _fault(opt, course, loss, severity, _in_its_place(history, loss))
 
 
 def _trained_otherwise(history: History, opt: Opt, course: Course) -> bool:
@@ -49,17 +49,25 @@ def _stopped(history: History, opt: Opt, course: Course, loss: Loss) -> Severity
     return "warning" if long and its_own and history.steps - course.last_step >= _FEWEST else None
 
 
-def _fault(opt: Opt, course: Course, loss: Loss, severity: Severity) -> Fault:
+def _in_its_place(history: History, loss: Loss) -> Mix | None:
+    """Another optimizer's step that follows this loss and has nothing new to step on, as a copied line makes."""
+    idle = (mix for mix in history.mixes.values() if all(part.state == "stale" for part in mix.params))
+    return next((mix for mix in idle if _FEWEST <= mix.count <= history.course(mix.opt).follows[loss]), None)
+
+
+def _fault(opt: Opt, course: Course, loss: Loss, severity: Severity, wrong: Mix | None) -> Fault:
     count = course.waiting[loss]
+    call = f"scaler.step({opt.name})" if loss.scaled else f"{opt.name}.step()"
+    place = f"in place of line {wrong.site.line.number}" if wrong else f"after line {loss.site.line.number}"
     what = f"has not stepped since its step {course.steps}" if course.steps else "never steps"
     return Fault(
         "never-stepped",
         severity,
         f"{opt.name} {what}, though {loss.label} gave it gradient {count} times",
-        f"call {opt.name}.step() after line {loss.site.line.number}; "
-        f"if {named(opt.params)} is not meant to train, freeze it",
+        f"call {call} {place}; if {named(opt.params)} is not meant to train, freeze it",
         [
             Spot(loss.site, "backward", f"wrote into {named(opt.params)}"),
+            *([Spot(wrong.site, "step", f"steps {wrong.opt.name} again instead")] if wrong else []),
             Spot(opt.made, "definition", f"made {opt.name}"),
             Spot(course.site, "step", "is no longer reached"),
         ],

@@ -50,7 +50,7 @@ def _spot(culprit: Culprit | None) -> Spot:
     if culprit is None:
         return Spot(None, "operation")
     what = f"the derivative of {culprit.operation}" if culprit.in_backward else culprit.operation
-    return Spot(culprit.site, "operation", f"{what} made it from finite values")
+    return Spot(culprit.site, "operation", f"{what} made it")
 
 
 def _fix(culprit: Culprit | None) -> str:
@@ -58,6 +58,8 @@ def _fix(culprit: Culprit | None) -> str:
         return "check the gradient's norm before the step, and skip the step if it is not finite"
     if culprit.operation is None:
         return "the loss itself was not finite: check the batch for NaN, and whether training has diverged"
+    if "softmax" in culprit.operation:
+        return f"leave one position unmasked in each row of {culprit.operation}, or mask with a large finite number"
     return (
         f"keep the input of {culprit.operation} away from where it is undefined or overflows: "
         "clamp it or add an epsilon, before any masking"

@@ -93,7 +93,7 @@ def _fault(history: History, reason: Reason, opt: Opt, loss: Loss, params: set[P
     return Fault(
         "unowned",
         _SEVERITIES.get(reason, "error"),
-        f"{named(params)} gets gradient from {loss.label}, but no optimizer has it",
+        f"{loss.label} gives gradient to {named(params)}, which no optimizer has",
         fix,
         [
             Spot(first.made, "definition", remark),

@@ -4,7 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from gradtight.audit.faults import Fault, Spot, describe, named, remedy, times
+from gradtight.audit.cuts import describe, remedy
+from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.history import Course, History, Loss
 from gradtight.audit.record import Severity
 from gradtight.probe.events import Cut, Opt, Param
@@ -82,7 +83,7 @@ def _severity(history: History, course: Course, cause: _Cause, params: set[Param
     if cause.cut:
         # A teacher, a target or a pretrained backbone, held still in a way that leaves requires_grad on.
         held = all(param.evaluating or param.origin == "given" for param in params)
-        return "note" if held and cause.cut.how in ("no_grad", "detach", "data") else "error"
+        return "note" if held and cause.cut.how in ("no_grad", "sample", "detach", "data") else "error"
     uses = [history.uses[param] for param in params if param in history.uses]
     if all(use.site.in_library for use in uses):  # a library's model computes outputs that few callers want
         return "note"
@@ -115,7 +116,7 @@ def _fault(
     return Fault(
         "unreached",
         severity,
-        f"{opt.name} steps, but {named(params)} gets no gradient {times(count, course.steps)}",
+        f"{opt.name} steps, but no gradient reaches {named(params)} {times(count, course.steps)}",
         fix,
         [*spots, forward] if cause.cut else spots,
         count,

@@ -45,7 +45,7 @@ class BatchRun:
             tally = self._tally(phase, forward, users_after)
             if self._shared and sharers:
                 self._shared.before_step(core, sharers)
-            update = tally and self._step(phase, forward, tally, notify)
+            update = self._step(phase, forward, tally, notify) if tally else None
         if update and update.stepped and self._shared and sharers:
             self._shared.changed |= core.stepper.record.changed
         return update

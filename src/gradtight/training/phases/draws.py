@@ -42,7 +42,8 @@ class _GlobalNumpy:
         self._state: Any = None
 
     def __call__(self) -> Any:
-        if (bits := np.random.get_bit_generator()) is not self._bits:
+        bits = np.random.get_bit_generator()  # type: ignore[attr-defined]
+        if bits is not self._bits:
             if not isinstance(bits, np.random.MT19937):
                 return get_state(np.random)
             self._bits = bits

@@ -381,3 +381,44 @@ def where_hides_a_bad_branch(fault):
         mse(y, x).backward()  # expect: non-finite
         optimizer.step()  # expect: non-finite
     return net
+
+
+def losses_of_the_samples_are_rewrapped(fault):
+    model = mlp()
+    optimizer = sgd(model)
+    for x in batches():
+        y = model(x)
+        each = [(a - b).abs().mean() for a, b in zip(y, x, strict=True)]
+        boxes = torch.tensor(each, requires_grad=True) if fault else torch.stack(each)  # expect: dead-term
+        optimizer.zero_grad()
+        (F.cross_entropy(y, labels(x)) + boxes.mean()).backward()
+        optimizer.step()
+    return model
+
+
+def output_and_target_both_pass_through_numpy(fault):
+    def flipped(signal):
+        return torch.from_numpy(signal.detach().numpy()[::-1].copy()) if fault else signal.flip(0)  # expect: dead-term
+
+    model = mlp()
+    optimizer = sgd(model)
+    for _ in range(8):
+        y, target = model(noise()), noise()
+        spectral = F.l1_loss(flipped(y), flipped(target))
+        optimizer.zero_grad()
+        (F.mse_loss(y, target) + 45 * spectral).backward()
+        optimizer.step()
+    return model
+
+
+def penalty_reads_the_gradient_of_the_input(fault):
+    critic = mlp(4, 1)
+    optimizer = adam(critic)
+    for x in batches():
+        score = critic(x := x.clone().requires_grad_())
+        score.sum().backward(inputs=[x], retain_graph=True, create_graph=not fault)
+        penalty = x.grad.square().mean()  # expect: dead-term
+        optimizer.zero_grad()
+        (score.mean() + 5 * penalty).backward()
+        optimizer.step()
+    return critic
