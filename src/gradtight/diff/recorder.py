@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from gradtight.diff import frames, trace
-from gradtight.diff.compiled import CompiledSteps
 from gradtight.diff.fingerprint import Fingerprint
 from gradtight.diff.optimizers import Known, Optimizers, gradient_of, parameters_of, settings_of, value_of
 from gradtight.diff.sketching import fingerprints, hashes
-from gradtight.diff.skips import Skips
 from gradtight.diff.steps import Adjustment, Step
 from gradtight.diff.trace import StreamWriter
 from gradtight.diff.window import Window, line_of
@@ -22,8 +20,10 @@ from gradtight.errors import GradtightError
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.calls import watch_calls
 from gradtight.probe.clips import watch_clips, watch_unscales
+from gradtight.probe.compiled import CompiledSteps
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.process import Process
+from gradtight.probe.skips import Skips
 from gradtight.probe.steps import StepCall, watch_steps
 
 
