@@ -1,4 +1,5 @@
 import copy
+import pickle
 import warnings
 
 import pytest
@@ -7,7 +8,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtight as gt
-from tests.training.oracle import assert_near, assert_same, plain_step, updater_loop, updaters
+from tests.training.oracle import assert_near, assert_same, engine_loop, engine_of, plain_step, updater_loop, updaters
 from tests.training.zoo import WIDTH, Gan, Heads, mlp
 
 
@@ -233,3 +234,42 @@ def test_figures_keep_the_values_that_a_parameter_had():
     updater = gt.Updater(torch.optim.SGD([weight], lr=0.25))
     updates = [updater.minimize(gt.Loss(weight, metrics={"weight": weight})) for _ in range(2)]
     assert [(each.loss.item(), each.metrics["weight"].item()) for each in updates] == [(1, 1), (0.75, 0.75)]
+
+
+def through_pickle(things):
+    return pickle.loads(pickle.dumps(things))
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, through_pickle])
+def test_a_copy_made_in_the_middle_of_a_window_goes_on_as_the_original(duplicate):
+    gan = Gan(optimizer="AdamW", batches=6)
+    engine = engine_of(gan, *updaters(gan, accumulate=2))
+    for batch in gan.batches[:3]:
+        engine.step(batch)
+    twin, twin_engine = duplicate((gan, engine))
+    for batch in gan.batches[3:]:
+        engine.step(batch)
+        twin_engine.step(batch)
+    assert_same(twin.state(), gan.state())
+    assert_same(twin.state(), engine_loop(Gan(optimizer="AdamW", batches=6), accumulate=2))
+
+
+def test_a_copy_refuses_a_stale_graph():
+    gan = Gan()
+    gan, d, g = copy.deepcopy((gan, *updaters(gan)))
+    fake = gan.generate(batch := gan.batches[0])
+    g_loss = gan.g_loss(batch, fake)
+    d.minimize(gan.d_loss(batch, fake))
+    with pytest.raises(gt.GradtightError, match="stale, because Updater 'd' stepped"):
+        g.minimize(g_loss)
+
+
+def test_an_optimizer_with_no_hash_still_steps_beside_an_updater():
+    class Unhashable(torch.optim.SGD):
+        __hash__ = None
+
+    gan, expected = Gan(), Gan()
+    gt.Updater(gan.opt_g)
+    for each, optimizer in ((gan, Unhashable), (expected, torch.optim.SGD)):
+        plain_step(optimizer(each.D.parameters()), each.D(each.batches[0]["real"]).sum())
+    assert_same(gan.state(), expected.state())

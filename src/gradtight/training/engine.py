@@ -72,6 +72,9 @@ class Engine:
         for phase in self.phases:
             _prepare(phase, precision)
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_setup": None}  # a copy works it out anew, for its own parameters
+
     def step(self, batch: Any) -> dict[str, Update]:
         """Run the phases that are due, and return the updates of those that ran."""
         setup = self._current_setup()

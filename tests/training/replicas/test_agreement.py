@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 import gradtight as gt
@@ -116,3 +117,16 @@ def misuse():
 
 def test_what_cannot_be_exact_is_refused():
     assert all(on_ranks(2, misuse))
+
+
+def fit_with_zero(out):
+    gan = replica("ddp")
+    gan.opt_d = ZeroRedundancyOptimizer(gan.D.parameters(), torch.optim.Adam)
+    engine = engine_of(gan, *updaters(gan))
+    with pytest.raises(gt.GradtightError, match="optimizer of 'd' gives its state to one rank only"):
+        engine.fit(gan.batches, steps=2, out=out)
+    return engine.step_count
+
+
+def test_an_optimizer_that_cannot_be_checkpointed_is_refused_before_the_first_step(tmp_path):
+    assert on_ranks(2, fit_with_zero, tmp_path) == [0, 0]

@@ -12,7 +12,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 now = torch.autograd._get_sequence_nr  # the number of the next node; no public name
 
 _records: list["StepRecord"] = []
-_plain: weakref.WeakKeyDictionary[Optimizer, "StepRecord"] = weakref.WeakKeyDictionary()
+_plain: dict[int, "StepRecord"] = {}  # by the optimizer's id, for it may have no hash
 
 
 class StepRecord:
@@ -40,10 +40,11 @@ def watch_plain_optimizers() -> int:
 def _note_plain(optimizer: Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
-    if optimizer not in _plain:
-        _plain[optimizer] = StepRecord(f"the optimizer {type(optimizer).__name__}", kept_by=optimizer)
+    if id(optimizer) not in _plain:
+        _plain[id(optimizer)] = StepRecord(f"the optimizer {type(optimizer).__name__}", kept_by=optimizer)
+        weakref.finalize(optimizer, _plain.pop, id(optimizer))
     parameters = (each for group in optimizer.param_groups for each in group["params"])
-    _plain[optimizer].note(each for each in parameters if each.grad is not None)
+    _plain[id(optimizer)].note(each for each in parameters if each.grad is not None)
 
 
 def steps_since(time: float) -> list[StepRecord]:

@@ -21,6 +21,12 @@ Saved = tuple[Any, Mapping[str, Tensor]]
 
 
 def contents(held: Inventory) -> dict[str, Any]:
+    for name, updater in held.engine.updaters.items():
+        if hasattr(updater.optimizer, "consolidate_state_dict"):
+            raise GradtightError(
+                f"The optimizer of {name!r} gives its state to one rank only, and a checkpoint needs each rank's own. "
+                "To shard an optimizer's state, use fully_shard with a plain optimizer."
+            )
     return {
         "modules": {name: plain_names(m, m.state_dict()) for name, m in held.modules.items()},
         "parameters": held.bare_parameters,

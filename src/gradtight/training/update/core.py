@@ -49,8 +49,19 @@ class Core:
         closure = inspect.signature(self.host.inner.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is inspect.Parameter.empty
         self._figures: Figures | None = None
+        self._begin_watching()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "layout"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has other parameters, and may be in another process."""
+        vars(self).update(state)
+        self._begin_watching()
+
+    def _begin_watching(self) -> None:
         self._listed: list[int] = []
-        stepper.record.trained = self.parameters().copy
+        self.stepper.begin_record(self.parameters())
         Wrappers()  # already now, for FSDP2's modules must be watched from their first forward on
 
     @property

@@ -26,9 +26,16 @@ Notify = Callable[[str], None]  # takes the name of a Callback's method
 class Stepper:
     def __init__(self, host: Host, clip_norm: float | None, clip_value: float | None, nonfinite: NonFinite) -> None:
         self.host, self.clip_norm, self.clip_value = host, clip_norm, clip_value
-        self.health, self.record = Health(host.owner, nonfinite), StepRecord(host.owner, kept_by=self)
+        self.health = Health(host.owner, nonfinite)
         self._checks = nonfinite != "ignore"
         self._norm = total_norm
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "record"}
+
+    def begin_record(self, parameters: list[Tensor]) -> None:
+        self.record = StepRecord(self.host.owner, kept_by=self)
+        self.record.trained = parameters.copy
         watch_plain_optimizers()
 
     def fit_to(self, layout: Layout) -> None:
