@@ -160,8 +160,9 @@ def test_an_interrupt_arrives_once_and_stdin_is_the_programs(tmp_path, send):
         print(input())
     """
     launcher = f"""
-        import pathlib, sys
+        import pathlib, signal, sys
         from gradtight.probe.launch import launch
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's `&` would have it ignored.
         outcome = launch([sys.executable, "-c", {dedent(program)!r}], "", pathlib.Path({str(tmp_path)!r}))
         print(outcome.interrupted, "torch" in sys.modules)
     """
