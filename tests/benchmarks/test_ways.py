@@ -6,7 +6,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from accelerate.state import AcceleratorState
 
 from benchmarks import costs, ways, workloads
 
@@ -22,7 +21,6 @@ WORKLOADS = {
 def _restore_what_the_frameworks_set():
     with patch.dict(os.environ):
         yield
-    AcceleratorState._reset_state(reset_partial_state=True)
 
 
 def trained(way, name, steps=2, **options):

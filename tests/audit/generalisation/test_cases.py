@@ -1,7 +1,6 @@
 """Programs of other shapes than the rules were written on. `examiner.py` says what a case is."""
 
 import pytest
-from accelerate.state import AcceleratorState, GradientState
 
 from tests.audit.generalisation import examiner
 from tests.audit.generalisation.cases import (
@@ -35,10 +34,6 @@ def expecting(limits, cases):
 def leave_nothing_behind(tmp_path, monkeypatch):
     monkeypatch.setenv("TRAINER_TELEMETRY", "0")
     monkeypatch.chdir(tmp_path)
-    yield
-    # Accelerate keeps its settings in class attributes.
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
 
 
 @pytest.mark.parametrize("case", expecting(FALSE_ALARMS, CASES))

@@ -6,7 +6,6 @@ import lightning
 import pytest
 import torch
 from accelerate import Accelerator
-from accelerate.state import AcceleratorState, GradientState
 from lightning.fabric.plugins import MixedPrecision as FabricMixedPrecision
 from lightning.pytorch.plugins import MixedPrecision
 from torch.amp import GradScaler
@@ -132,21 +131,15 @@ def test_fabric(precision):
     assert d.grad(gan.D(real).mean(), real)[0].shape == real.shape
 
 
-@pytest.fixture
-def accelerator_of():
-    def make(precision, **options):
-        accelerator = Accelerator(cpu=True, mixed_precision="bf16" if precision == "bf16" else "no", **options)
-        if precision == "fp16":
-            accelerator.scaler = new_scaler(precision)  # it makes none of its own for a CPU
-        return accelerator
-
-    yield make
-    AcceleratorState._reset_state(reset_partial_state=True)
-    GradientState._reset_state()
+def accelerator_of(precision, **options):
+    accelerator = Accelerator(cpu=True, mixed_precision="bf16" if precision == "bf16" else "no", **options)
+    if precision == "fp16":
+        accelerator.scaler = new_scaler(precision)  # it makes none of its own for a CPU
+    return accelerator
 
 
 @pytest.mark.parametrize("precision", ["32", "bf16", "fp16"])
-def test_accelerate_with_its_checkpoint(precision, accelerator_of, tmp_path):
+def test_accelerate_with_its_checkpoint(precision, tmp_path):
     gan, accelerator = new_gan(), accelerator_of(precision)
     gan.G, gan.D, gan.opt_g, gan.opt_d = accelerator.prepare(gan.G, gan.D, gan.opt_g, gan.opt_d)
     d, g = updaters(gan, **OPTIONS)
@@ -161,7 +154,7 @@ def test_accelerate_with_its_checkpoint(precision, accelerator_of, tmp_path):
     assert_same((gan.state(), scale), plain(new_gan(), precision, widen=precision == "bf16"))
 
 
-def test_a_second_scaler_and_a_second_accumulation_are_refused(accelerator_of):
+def test_a_second_scaler_and_a_second_accumulation_are_refused():
     gan, accelerator = new_gan(), accelerator_of("fp16", gradient_accumulation_steps=2)
     gan.opt_g, gan.opt_d = accelerator.prepare(gan.opt_g, gan.opt_d)
     with pytest.raises(gt.GradtightError, match="already scales"):
