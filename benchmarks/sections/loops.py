@@ -1,6 +1,7 @@
 """Every way of training, on the same work."""
 
 import statistics
+from collections.abc import Iterable
 from typing import Any
 
 from benchmarks import costs, ways, workloads
@@ -16,12 +17,12 @@ _JUDGED = ("Updater", "Engine")
 
 
 def hifigan(device: str) -> Result:
-    loops = _long_steps(HALF_HIFIGAN, device, turns=17)
+    loops = _long_steps(HALF_HIFIGAN, device)
     return _result("Half-width HiFi-GAN", loops, _within(loops, 1.03))
 
 
 def dcgan(device: str) -> Result:
-    return _result("DCGAN", _long_steps({"name": "dcgan", "batch_size": 16}, device, turns=17), [])
+    return _result("DCGAN", _long_steps({"name": "dcgan", "batch_size": 16}, device), [])
 
 
 def small(device: str) -> Result:
@@ -55,18 +56,17 @@ def _against_frameworks(loops: dict[str, Loop]) -> list[Figure]:
     return figures
 
 
-def _long_steps(workload: dict[str, Any], device: str, turns: int) -> dict[str, Loop]:
-    names = {TUNED: TUNED, CONTROL: TUNED} | {way: way for way in WAYS if way != FIT}
-    return _measure(names, workload, device, turns=turns, steps=1, together=True)
+def _long_steps(workload: dict[str, Any], device: str) -> dict[str, Loop]:
+    return _measure([way for way in WAYS if way != FIT], workload, device, turns=17, steps=1, together=True)
 
 
 def _short_steps(workload: dict[str, Any], device: str) -> dict[str, Loop]:
     """A turn of ten steps holds one of the rows that `fit` logs."""
-    names = {TUNED: TUNED, CONTROL: TUNED} | {way: way for way in WAYS}
-    return _measure(names, workload, device, turns=101, steps=10)
+    return _measure(WAYS, workload, device, turns=101, steps=10)
 
 
-def _measure(names: dict[str, str], workload: dict[str, Any], device: str, **plan: Any) -> dict[str, Loop]:
+def _measure(chosen: Iterable[str], workload: dict[str, Any], device: str, **plan: Any) -> dict[str, Loop]:
+    names = {TUNED: TUNED, CONTROL: TUNED} | {way: way for way in chosen}
     runs = race({name: Contender(way, workload) for name, way in names.items()}, device, **plan)
     counts = {way: _count(ways.load(way), workload, device) for way in dict.fromkeys(names.values())}
     return {name: _loop(name, runs[name], runs[TUNED], plan["steps"], *counts[way]) for name, way in names.items()}

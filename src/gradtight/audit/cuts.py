@@ -50,4 +50,4 @@ def describe(cut: Cut) -> str:
 
 
 def remedy(cut: Cut) -> str:
-    return _WORDS.get(cut.how, _OTHER)[1].format(how=cut.how, line=f"line {cut.site.line.number}")
+    return _WORDS.get(cut.how, _OTHER)[1].format(line=f"line {cut.site.line.number}")

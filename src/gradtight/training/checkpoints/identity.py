@@ -56,11 +56,14 @@ def check_identity(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> No
 
 def add_missing_groups(held: Inventory, saved: dict[str, Any]) -> None:
     """Give the optimizers the parameter groups that the saved run had added on its way."""
-    by_name = {name: parameter for parameter, name in _names(held).items()}
+    names = _names(held)
+    by_name = {name: parameter for parameter, name in names.items()}
     for name, updater in held.engine.updaters.items():
-        order, now = list(saved.get("order", {}).get(name, {}).values()), list(_order(held)[name].values())
-        if len(order) > len(now) and order[: len(now)] == now and by_name.keys() >= set(order[len(now) :]):
-            missing = (by_name[each] for each in order[len(now) :])
+        order = list(saved.get("order", {}).get(name, {}).values())
+        now = [names.get(each) for each in updater.parameters()]
+        added = order[len(now) :]
+        if added and order[: len(now)] == now and by_name.keys() >= set(added):
+            missing = (by_name[each] for each in added)
             for size in saved["updaters"][name]["groups"][len(updater.optimizer.param_groups) :]:
                 updater.optimizer.add_param_group({"params": list(islice(missing, size))})
 
