@@ -19,6 +19,7 @@ from gradtight.training.phases.batch_run import BatchRun
 from gradtight.training.phases.microbatches import Split, cut
 from gradtight.training.phases.precision import Precision, autocast
 from gradtight.training.phases.setup import Setup
+from gradtight.training.update import buffer_guard
 from gradtight.training.update.core import Update
 from gradtight.training.update.labels import is_profiling
 from gradtight.training.updater import Updater
@@ -69,6 +70,7 @@ class Engine:
         self.step_count = 0
         self._forward, self._split = forward, split
         self._setup: Setup | None = None
+        self._was_declined = False  # a loss has returned None
         for phase in self.phases:
             _prepare(phase, precision)
 
@@ -79,6 +81,7 @@ class Engine:
         """Run the phases that are due, and return the updates of those that ran."""
         setup = self._current_setup()
         self._notify("batch_start", (batch,))
+        buffer_guard.begin()
         due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
         run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.team), due)
         updates = {}
@@ -90,7 +93,9 @@ class Engine:
                         update = run.run(phase, due[position:], notify)
                 else:
                     update = run.run(phase, due[position:], notify)
-                if update is not None:
+                if update is None:
+                    self._was_declined = True
+                else:
                     updates[phase.name] = update
         self._move_batch_schedulers(updates)
         self.step_count += 1
@@ -102,6 +107,27 @@ class Engine:
     def autocast(self) -> AbstractContextManager[Any]:
         """The Engine's precision, for validation and sampling."""
         return autocast(self.precision, self.phases[0].updater.parameters()[0].device)
+
+    def _refuse_if_untrained(self) -> None:
+        """For the end of a run that was too short for an Updater to give up by itself."""
+        for updater in self.updaters.values():
+            core = updater._core
+            if core.updates:
+                continue
+            if core.stepper.health.skips:
+                raise GradtightError(
+                    f"{core.owner} has trained nothing: it skipped every step for a non-finite gradient (NaN or Inf). "
+                    "`gradtight audit` can name the operation that makes it."
+                )
+            if core.stepper.health.overflows:
+                raise GradtightError(
+                    f"{core.owner} has trained nothing: every step overflowed in fp16. Train for longer, start its "
+                    'GradScaler at a lower scale, or use "bf16".'
+                )
+        if self._was_declined and not any(
+            each._core.updates or each._core.window.calls for each in self.updaters.values()
+        ):
+            raise GradtightError("The Engine has trained nothing: every loss returned None, for every batch.")
 
     def _current_setup(self) -> Setup:
         if self._setup is None or not self._setup.is_current():

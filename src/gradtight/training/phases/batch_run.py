@@ -46,6 +46,7 @@ class BatchRun:
             if self._shared and sharers:
                 self._shared.before_step(core, sharers)
             update = self._step(phase, forward, tally, notify) if tally else None
+        core.stepper.mend_buffers(True if update is None else update.loss)
         if update and update.stepped and self._shared and sharers:
             self._shared.changed |= core.stepper.record.changed
         return update

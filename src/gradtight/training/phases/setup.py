@@ -19,6 +19,7 @@ from gradtight.training.replicas.skipping import on_all_or_none
 from gradtight.training.replicas.team import Ranks, Team
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.shards import is_shard
+from gradtight.training.update import buffer_guard
 from gradtight.training.update.core import Core
 
 
@@ -34,6 +35,7 @@ class Setup:
         self.forward, self.precision = forward, precision
         self._cores, self._modules, self._state = cores, modules, state
         make_compiled_modules_notice_freezing()
+        buffer_guard.expect(modules.values())
         wrappers = Wrappers()
         self.layouts = [core.refresh_layout(wrappers) for core in cores]
         self.device = self.layouts[0].parameters[0].device

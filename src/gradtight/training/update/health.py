@@ -7,7 +7,8 @@ from typing import Literal
 from torch import Tensor
 
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.discovery import describe
+from gradtight.training.discovery import describe, networks_of
+from gradtight.training.update import buffer_guard
 
 NonFinite = Literal["skip", "raise", "ignore"]
 
@@ -19,11 +20,16 @@ class Health:
     def __init__(self, owner: str, nonfinite: NonFinite) -> None:
         self._owner, self._nonfinite = owner, nonfinite
         self.skips = 0
+        self.overflows = 0  # skips under a scale above 1
+        self._mended: list[str] = []  # the buffers that were put back since the last step
+        self._steps_with_mending = 0
+        self._knows_networks = False
         self.patience = UPDATES_BEFORE_UNREACHED_WARNING
         self._reached: set[Tensor] = set()
 
     def stepped(self, parameters: Sequence[Tensor], reached: Collection[Tensor]) -> None:
         self.skips = 0
+        self._refuse_endless_mending()
         if not self.patience:
             return
         self._reached.update(reached)
@@ -36,8 +42,14 @@ class Health:
                 stacklevel=2,
             )
 
-    def skipped(self, loss_scale: float) -> None:
+    def mended(self, buffers: list[str]) -> None:
+        self._mended = buffers or self._mended
+
+    def skipped(self, loss_scale: float, parameters: Sequence[Tensor]) -> None:
         """A gradient was not finite. Under a scale above 1 that is a scaler feeling its way, and not worth a word."""
+        self._mended = []
+        self._refuse_unguarded_buffers(parameters)
+        self.overflows += loss_scale > 1
         if loss_scale > 1 or self._nonfinite == "ignore":
             return
         self.skips += 1
@@ -53,3 +65,27 @@ class Health:
             GradtightWarning,
             stacklevel=2,
         )
+
+    def _refuse_endless_mending(self) -> None:
+        """Statistics that overflow in every step would stay as they began, however well the weights train."""
+        mended, self._mended = self._mended, []
+        self._steps_with_mending = self._steps_with_mending + 1 if mended else 0
+        if self._steps_with_mending >= MOST_SKIPS_IN_A_ROW:
+            raise GradtightError(
+                f"{self._owner}: {mended[0]} has become NaN or Inf in {self._steps_with_mending} steps in a row and "
+                "was put back each time, so it is not learning. Keep it in 32 bits, or scale its module's input down."
+            )
+
+    def _refuse_unguarded_buffers(self, parameters: Sequence[Tensor]) -> None:
+        """A network that runs only by its other methods has not been seen. The search is slow, so it is made once."""
+        if self._knows_networks:
+            return
+        self._knows_networks = True
+        for module in buffer_guard.expect(networks_of(parameters)):
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer_guard.is_checkable(buffer) and buffer.isnan().any():
+                    raise GradtightError(
+                        f"{self._owner} skipped a step that has left NaN in {type(module).__name__}.{name}. It cannot "
+                        "be put back, as that module ran without being called. Call it as module(x), or name its "
+                        "network in Engine(modules=...)."
+                    )

@@ -9,6 +9,7 @@ from torch import Tensor
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.steps import StepRecord, watch_plain_optimizers
 from gradtight.training.replicas.layout import Layout
+from gradtight.training.update import buffer_guard
 from gradtight.training.update.health import Health, NonFinite
 from gradtight.training.update.hosts import Host
 from gradtight.training.update.norms import (
@@ -37,6 +38,7 @@ class Stepper:
         self.record = StepRecord(self.host.owner, kept_by=self)
         self.record.trained = parameters.copy
         watch_plain_optimizers()
+        buffer_guard.start()
 
     def fit_to(self, layout: Layout) -> None:
         self.record.trained = layout.leaves
@@ -52,6 +54,7 @@ class Stepper:
             norm, is_finite = self._norm(shown), True
             if self._checks or host.scaler is not None:
                 norm, is_finite = checked_norm(shown, norm)
+            self.mend_buffers(not is_finite)
             if scale is not None:
                 norm = norm / scale
             if is_finite:
@@ -66,10 +69,15 @@ class Stepper:
             else:
                 loss_scale = 1.0 if host.scaler is None else host.scaler.get_scale()
                 host.skip()
-                self.health.skipped(loss_scale)
+                self.health.skipped(loss_scale, layout.parameters)
             if notify:
                 notify("before_clear")
         return is_finite, norm
+
+    def mend_buffers(self, is_lost: bool | Tensor) -> None:
+        """After a call's backward, or in place of it. A loss stands for whether it is not finite."""
+        if self._checks or self.host.scaler is not None:
+            self.health.mended(buffer_guard.mend(is_lost))
 
     def _clip(self, grads: list[Tensor], norm: Tensor, scale: Tensor | None) -> None:
         if self.clip_norm is not None:
