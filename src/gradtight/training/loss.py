@@ -15,9 +15,8 @@ from gradtight.errors import GradtightError
 class Loss:
     """The sum of `terms`. `metrics` are logged and give no gradient.
 
-    A term is taken to be a mean over the samples of its batch. If it is a mean over something else, such as
-    the unmasked tokens, give their number as `counts[name]`: the term is then weighted by it across
-    microbatches and ranks, so that the update is still that of the whole batch.
+    Across microbatches, calls and ranks, a masked mean is weighted by its count, so that the update is that of the
+    whole batch. The count is read from the graph. Where that does not show it, give it as `counts[name]`.
     """
 
     terms: Tensor | Mapping[str, Tensor | float]

@@ -18,7 +18,7 @@ from gradtight.training.update.health import NonFinite
 from gradtight.training.update.hosts import host_of
 from gradtight.training.update.stepper import Stepper
 
-STATE_FORMAT = 1
+STATE_FORMAT = 2  # format 1 lacks the window's pools and a framework's scaler, and is read as having neither
 
 
 class Updater:
@@ -99,14 +99,18 @@ class Updater:
     def parameters(self) -> list[Tensor]:
         return self._core.parameters()
 
-    def minimize(self, loss: AnyLoss | None, *, weight: float | Tensor = 1, retain_graph: bool = False) -> Update:
+    def minimize(
+        self, loss: AnyLoss | None, *, weight: float | Tensor | None = None, retain_graph: bool = False
+    ) -> Update:
         """Take the gradient of a tensor, a dict of terms or a `Loss`, and step if that fills the window.
 
         `weight` is this loss's share in the mean over the window and over the ranks, such as its number of samples.
-        None skips the call, on all ranks if on one. Only the part of the graph that leads to this Updater's
+        Without it losses count equally, but for a masked mean, which counts by its number of elements.
+        A loss of None skips the call, on all ranks if on one. Only the part of the graph that leads to this Updater's
         parameters is run and freed.
         """
-        return self._core.minimize(loss, options.checked_weight(self._core.owner, weight), retain_graph)
+        share = None if weight is None else options.checked_weight(self._core.owner, weight)
+        return self._core.minimize(loss, share, retain_graph)
 
     def flush(self) -> Update:
         """Step on a window that is only partly filled. With an empty one, do nothing."""
@@ -132,12 +136,13 @@ class Updater:
         self._core.step_scheduler(*(() if metric is None else (metric,)))
 
     def state_dict(self) -> dict[str, Any]:
-        """The optimizer, the scheduler, the Updater's own scaler, and this rank's open window."""
+        """The optimizer, the scheduler, the scaler, and this rank's open window."""
         core = self._core
         return {
             "format": STATE_FORMAT,
             "optimizer": core.host.inner.state_dict(),
             **{name: None if part is None else part.state_dict() for name, part in self._helpers().items()},
+            "framework_scaler": self.scaler.state_dict() if self.scaler and core.host.borrows_scaler else None,
             "accumulate": self.accumulate,
             "updates": core.updates,
             "skips": core.stepper.health.skips,
@@ -146,9 +151,9 @@ class Updater:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         core = self._core
-        if state.get("format") != STATE_FORMAT:
+        if state.get("format") not in (1, STATE_FORMAT):
             raise GradtightError(
-                f"{core.owner} reads state of format {STATE_FORMAT}, and this has {state.get('format')!r}. "
+                f"{core.owner} reads state of format 1 or {STATE_FORMAT}, and this has {state.get('format')!r}. "
                 "It is from a newer gradtight, or not from Updater.state_dict()."
             )
         if state["window"]["calls"] and state["accumulate"] != self.accumulate:
@@ -166,6 +171,8 @@ class Updater:
         for name, part in self._helpers().items():
             if part is not None:
                 part.load_state_dict(state[name])
+        if self.scaler and core.host.borrows_scaler and state.get("framework_scaler"):
+            self.scaler.load_state_dict(state["framework_scaler"])
         core.updates, core.stepper.health.skips = state["updates"], state["skips"]
         core.window.load_state_dict(state["window"], self.parameters())
 

@@ -8,6 +8,9 @@ backward graph says which those are, and torch has no public way to it.
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from torch import Tensor
+
+_divisors: WeakKeyDictionary[type, list[int]] = WeakKeyDictionary()
 _inputs_by_output: WeakKeyDictionary[type, dict[int, set[int]]] = WeakKeyDictionary()
 
 
@@ -28,11 +31,45 @@ def edges_from(node: Any, output: int) -> list[tuple[Any, int]]:
     return [edge for edge, index in zip(edges, inputs, strict=True) if index in behind]
 
 
-def _trace_dependence(function: Any, input_count: int) -> dict[int, set[int]]:
-    info, metadata = function._lazy_backward_info, function.metadata
+def divisors_in(node: Any) -> list[tuple[float, bool]]:
+    """The counts by which the region divides a loss's gradient, each with whether it is other than a batch's size."""
+    function = node._forward_cls
+    if function not in _divisors:
+        _divisors[function] = _trace_divisors(function)
+    if not _divisors[function]:
+        return []
+    saved = node.saved_tensors
+    sizes = {each.numel() for each in saved} | {len(each) for each in saved if each.dim()}
+    counts = [float(saved[index]) for index in _divisors[function] if index < len(saved) and not saved[index].dim()]
+    return [(count, count not in sizes) for count in counts]
+
+
+def _backward_graph(function: Any) -> Any:
+    info = function._lazy_backward_info
     if info is None or function.maybe_subclass_metadata is not None:
+        return None
+    return (info.bw_module if hasattr(info, "bw_module") else info.bw_module_fn()).graph
+
+
+def _trace_divisors(function: Any) -> list[int]:
+    """Their places among the saved tensors, which are the backward graph's first tensor arguments."""
+    if (graph := _backward_graph(function)) is None:
+        return []
+    tensors = [each for each in graph.find_nodes(op="placeholder") if isinstance(each.meta.get("val"), Tensor)]
+    divisors = set()
+    for operation in graph.nodes:
+        name = str(operation.target)
+        if name.startswith("aten.nll_loss") and "backward" in name and operation.args[4] == 1:  # a mean
+            divisors.add(operation.args[6])
+        elif name == "aten.div.Tensor" and not operation.meta["val"].dim():
+            divisors.add(operation.args[1])
+    return [index for index, each in enumerate(tensors) if each in divisors and not each.meta["val"].dim()]
+
+
+def _trace_dependence(function: Any, input_count: int) -> dict[int, set[int]]:
+    graph, metadata = _backward_graph(function), function.metadata
+    if graph is None:
         return {}
-    graph = (info.bw_module if hasattr(info, "bw_module") else info.bw_module_fn()).graph
     tangents = [each for each in graph.find_nodes(op="placeholder") if each.name.startswith("tangents")]
     outputs = [description.output for description in metadata.traced_tangents_descs]
     gradients = graph.output_node().args[0]

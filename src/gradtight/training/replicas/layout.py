@@ -19,7 +19,7 @@ from gradtight.training.replicas.fsdp import Sharded
 from gradtight.training.replicas.team import Ranks, Team
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.shards import is_shard, whole
-from gradtight.training.update.window import add_into
+from gradtight.training.update.sums import add_into
 
 
 class Layout:

@@ -16,9 +16,12 @@ from gradtight.training.autograd.graph import Graph, Node
 from gradtight.training.loss import AnyLoss, unpacked
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.wrappers import Wrappers
+from gradtight.training.update.figures import Figures
+from gradtight.training.update.pools import settle
 from gradtight.training.update.stepper import Notify, Showing, Stepper
-from gradtight.training.update.tally import Figures, Lone, Tally
-from gradtight.training.update.window import Window, multiply
+from gradtight.training.update.sums import multiply
+from gradtight.training.update.tally import Lone, Tally
+from gradtight.training.update.window import Window
 
 Interval = Literal["update", "batch", "epoch", "plateau"]
 
@@ -82,8 +85,8 @@ class Core:
                 self.layout.warn_if_alone()
         return self.layout
 
-    def tally(self) -> Tally:
-        return Tally(self.host, self.layout, 1 / self.accumulate)
+    def tally(self, weight: float | None = None) -> Tally:
+        return Tally(self.host, self.layout, self.accumulate, weight, is_first=not self.updates)
 
     def lone(self) -> Lone | None:
         """In place of a tally, where one loss makes a step and nothing is reduced."""
@@ -91,14 +94,15 @@ class Core:
             return None
         return Lone(self.host, self.layout)
 
-    def minimize(self, loss: AnyLoss | None, share: float, retain_graph: bool) -> Update:
+    def minimize(self, loss: AnyLoss | None, weight: float | None, retain_graph: bool) -> Update:
         self.refresh_layout()
+        share = 1 if weight is None else weight
         if loss is None or not share or self.interval == "batch" or (lone := self.lone()) is None:
-            return self.end_call(self.add_to_window(self.tally_of(loss, retain_graph), share))
+            return self.end_call(self.add_to_window(self.tally_of(loss, retain_graph, weight), share))
         lone.add(loss, retain_graph=retain_graph)
         return self.step_on(lone.grads, lone.figures)
 
-    def tally_of(self, loss: AnyLoss | None, retain_graph: bool) -> Tally | None:
+    def tally_of(self, loss: AnyLoss | None, retain_graph: bool, weight: float | None = None) -> Tally | None:
         if self.needs_closure:
             raise GradtightError(
                 f"{self.owner} evaluates its loss several times a step, and a tensor cannot be evaluated again. "
@@ -107,7 +111,7 @@ class Core:
         team = self.refresh_layout().team
         if (team.size > 1 and any(team.exchange(loss is None))) or loss is None:
             return None
-        tally = self.tally()
+        tally = self.tally(weight)
         tally.add(loss, retain_graph=retain_graph)
         return tally
 
@@ -119,15 +123,13 @@ class Core:
         """`share` weighs this rank against the others and, if `weighted`, this call against the window's others."""
         if tally is None:
             return False
-        grads, mean_share = tally.gradients(share)
+        grads, pools, mean_share = tally.gathered(share)
         if self.window.calls >= self.accumulate:  # an exception came between the last call and its step
             self.window = Window()
         weight = mean_share if weighted and self.accumulate > 1 else float(mean_share > 0)
-        self.window.add(
-            grads if weight == 1 else multiply(grads, weight),
-            weight,
-            self._scale() if self.host.borrows_scaler else None,
-        )
+        for pool in pools.values():
+            pool.counts = pool.counts.scaled(weight)
+        self.window.add(multiply(grads, weight), pools, weight, self._scale() if self.host.borrows_scaler else None)
         self._figures = tally.figures()
         return True
 
@@ -140,7 +142,7 @@ class Core:
 
     def step_if_full(self, notify: Notify | None = None, *closure: Callable[[], Any]) -> Update:
         if notify:
-            with Showing(self.layout.parameters, {} if self.layout.is_sharded else self.window.grads):
+            with Showing(self.layout.parameters, {} if self.layout.is_sharded else self.window.so_far()):
                 notify("after_backward")
         if self.window.calls < self.accumulate:
             return Update(False, False, *(self._figures or _no_figures()), None)
@@ -152,7 +154,8 @@ class Core:
         layout = self.layout
         if self.host.borrows_scaler:
             window.rescale(self._scale())
-        if not window.weight or not (grads := layout.reduce(window.grads) if layout.has_wrappers else window.grads):
+        grads = settle(window.grads, window.pools, window.weight, layout.team, self.owner)
+        if not window.weight or not (grads := layout.reduce(grads) if layout.has_wrappers else grads):
             return Update(False, window.calls > 0, *figures, None)
         if window.weight != self.accumulate:  # each call's loss was divided by `accumulate`
             multiply(grads, self.accumulate / window.weight)

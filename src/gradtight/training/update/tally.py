@@ -1,57 +1,42 @@
 """The gradient and the figures of one call: a single loss, or one for each microbatch."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.backward import Gradients, gradients
+from gradtight.training.autograd.backward import Gradients, explain, gradients
 from gradtight.training.autograd.graph import Graph
-from gradtight.training.loss import AnyLoss, total, unpacked, value_of
+from gradtight.training.loss import AnyLoss, total, unpacked
 from gradtight.training.replicas.layout import Layout
+from gradtight.training.update.figures import Figures, Share, figures_of, mean_metrics, mean_terms, shares_of
+from gradtight.training.update.groups import MEANS, SUMS, Context, Groups
 from gradtight.training.update.hosts import Host
-from gradtight.training.update.window import add_into, multiply
-
-
-class Figures(NamedTuple):
-    loss: Tensor
-    terms: dict[str, Tensor]
-    metrics: dict[str, Tensor]
-
-
-class _Part(NamedTuple):
-    figures: Figures
-    fraction: float
-    counts: dict[str, float]
-
-
-class _Piece(NamedTuple):
-    """One backward, and the sum that its gradient goes into."""
-
-    loss: Tensor
-    graph: Graph
-    sums: Gradients
-
+from gradtight.training.update.pools import Pool, Pools, joined, pour, settle
+from gradtight.training.update.sums import add_into, multiply
 
 _AS_IT_IS = nullcontext()
 
 
 class Tally:
-    """Sums the parts' gradients, each times `factor` and its fraction of the batch.
+    """Sums the parts' gradients, each over `accumulate` and times its fraction of the batch.
 
-    A term with a count of its own needs the total count, which is not known until the last part of the last rank.
-    Its gradient is therefore summed apart, at the cost of one more backward.
+    A mean with a count of its own needs the total count, which is not known until the window's last call on the last
+    rank. Its gradient is therefore summed apart, which takes one more backward if the loss has other summands.
     """
 
-    def __init__(self, host: Host, layout: Layout, factor: float) -> None:
-        self._host, self.layout, self._factor = host, layout, factor
-        self._parts: list[_Part] = []
-        self._sum: Gradients = {}
-        self._counted: dict[str, Gradients] = {}
-        self._units: dict[str, float] = {}  # a term's first count: dividing by it keeps fp16 in range
+    def __init__(self, host: Host, layout: Layout, accumulate: int, weight: float | None, is_first: bool) -> None:
+        self._host, self.layout, self._accumulate, self._weight = host, layout, accumulate, weight
+        self._is_first = is_first
+        self._parts: list[tuple[Figures, float]] = []
+        self._shares: list[Share] = []
+        self._means: Gradients = {}
+        self._sums: Gradients = {}
+        self._pools: Pools = {}
+        self._doubtful: set[str] = set()
         self._reached = False
 
     def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
@@ -60,77 +45,108 @@ class Tally:
             with torch.enable_grad():
                 self.add(loss, fraction, retain_graph=retain_graph)
             return
-        terms, metrics, given_counts = unpacked(loss, self._host.owner)
-        whole, counts = total(terms.values()), {}
-        if given_counts and (fraction != 1 or self.layout.team.size > 1):
-            counts = {name: float(count) for name, count in given_counts.items()}
-            pieces = self._pieces(terms, counts, fraction)
-        else:
-            pieces = [self._piece(whole, fraction, self._sum)]
-        with self.layout.unreduced([piece.graph for piece in pieces]) if self.layout.has_wrappers else _AS_IT_IS:
-            for piece in pieces:
-                self._differentiate(piece, retain_graph or piece is not pieces[-1])
-        self._parts.append(_Part(_figures_of(whole, terms, metrics), fraction, counts))
+        terms, metrics, counts = unpacked(loss, self._host.owner)
+        figures = figures_of(total(terms.values()), terms, metrics)
+        groups = self._groups(terms, counts, fraction)
+        if fraction != 1 or self.layout.team.size > 1:
+            self._shares += shares_of(figures.terms, groups, fraction)
+        found = self._differentiate(terms, groups, fraction, retain_graph)
+        add_into(self._means, found.get(MEANS, {}))
+        add_into(self._sums, found.get(SUMS, {}))
+        for key, entry in groups.counts.items():
+            # A mean over nothing is NaN. Its backward has run only to keep in step with FSDP2's other ranks.
+            is_used = key in found and entry.total() > 0 and fraction > 0
+            pool = Pool(entry.scaled(fraction), found[key], entry.total() / fraction) if is_used else None
+            pour(self._pools, key, pool or Pool(entry.scaled(fraction)))
+        self._doubtful.update(groups.doubtful)
+        self._parts.append((figures, fraction))
 
-    def gradients(self, share: float) -> tuple[Gradients, float]:
+    def gathered(self, share: float) -> tuple[Gradients, Pools, float]:
         """This rank's part of a mean in which it counts for `share`, and the ranks' mean share."""
         team = self.layout.team
-        if team.size == 1 and not self._counted:
-            if not self._reached:
-                raise _unreached(self._host.owner)
-            return (self._sum if share else {}), share
-        reached, shares, all_counts = zip(*team.exchange((self._reached, share, self._total_counts())), strict=True)
+        reached, shares = zip(*team.exchange((self._reached, share)), strict=True)
         if not any(reached):
             raise _unreached(self._host.owner)
+        self._refuse_constant_divisors()
         mean_share = sum(shares) / team.size
-        grads = multiply(self._sum, share / mean_share) if share else {}
-        for name, sums in self._counted.items():
-            mean_count = sum(each.get(name, 0) for each in all_counts) / team.size
-            add_into(grads, multiply(sums, self._units[name] / mean_count))
-        return grads, mean_share
+        if not share:
+            return {}, {}, mean_share
+        grads = multiply(self._means, share / mean_share)
+        add_into(grads, multiply(self._sums, team.size))  # the ranks' gradients will be averaged
+        pools = {
+            key: Pool(pool.counts.scaled(share / mean_share), pool.grads, pool.unit)
+            for key, pool in self._pools.items()
+        }
+        return grads, pools, mean_share
+
+    def gradients(self, share: float) -> tuple[Gradients, float]:
+        """The same, where this call is a whole step."""
+        grads, pools, mean_share = self.gathered(share)
+        return settle(grads, pools, 1, self.layout.team, self._host.owner), mean_share
 
     def figures(self) -> Figures:
         if len(self._parts) == 1:
-            return self._parts[0].figures
-        terms = _means([(part.figures.terms, part.fraction, part.counts) for part in self._parts])
-        metrics = _means([(part.figures.metrics, part.fraction, {}) for part in self._parts])
+            return self._parts[0][0]
+        terms = mean_terms(self._shares, {key: pool.counts for key, pool in self._pools.items()})
+        metrics = mean_metrics([(figures.metrics, fraction) for figures, fraction in self._parts])
         return Figures(total(terms.values()), terms, metrics)
 
     def loss_over_ranks(self, share: float) -> Tensor:
         """The loss of the joined batch, for an optimizer whose every rank must make the same decisions by it."""
-        figures = self.figures()
-        if self.layout.team.size == 1:
-            return figures.loss
-        terms = {name: term.cpu() for name, term in figures.terms.items()}
-        return total(_means(self.layout.team.exchange((terms, share, self._total_counts()))).values())
+        team = self.layout.team
+        if team.size == 1:
+            return self.figures().loss
+        share /= sum(team.exchange(share))
+        mine = [each._replace(value=each.value.cpu(), fraction=each.fraction * share) for each in self._shares]
+        counts = {key: pool.counts.scaled(share) for key, pool in self._pools.items()}
+        all_shares, all_counts = zip(*team.exchange((mine, counts)), strict=True)
+        return total(mean_terms([each for rank in all_shares for each in rank], joined(all_counts)).values())
 
-    def _total_counts(self) -> dict[str, float]:
-        names = {name for part in self._parts for name in part.counts}
-        return {name: sum(part.counts.get(name, 0) for part in self._parts) for name in names}
+    def _groups(self, terms: dict[str, Tensor], counts: Mapping[str, Any], fraction: float) -> Groups:
+        is_divided = fraction != 1 or self.layout.team.size > 1
+        if not is_divided and self._accumulate == 1:
+            return Groups(terms, {}, None)
+        knows_size = fraction != 1 and self._accumulate == 1
+        try:
+            return Groups(terms, counts, Context(self.layout.leaves(), self._weight, is_divided, knows_size))
+        except RuntimeError as error:
+            if explained := explain(error, Graph(terms.values()), self._host.owner):
+                raise explained from error
+            raise
 
-    def _piece(self, loss: Tensor, weight: float, sums: Gradients) -> _Piece:
-        if (weight := weight * self._factor) != 1:
-            loss = loss * weight
-        return _Piece(loss, Graph([loss]), sums)
-
-    def _pieces(self, terms: dict[str, Tensor], counts: dict[str, float], fraction: float) -> list[_Piece]:
-        pieces = []
-        for name, count in counts.items():
-            if count:
-                unit = self._units.setdefault(name, count)
-                pieces.append(self._piece(terms[name], count / unit, self._counted.setdefault(name, {})))
-            else:  # a mean over nothing is NaN. Its backward runs only to keep in step with FSDP2's other ranks.
-                pieces.append(self._piece(terms[name], 1, {}))
-        rest = [term for name, term in terms.items() if name not in counts]
-        return [*pieces, self._piece(total(rest), fraction, self._sum)] if rest else pieces
-
-    def _differentiate(self, piece: _Piece, retain_graph: bool) -> None:
+    def _differentiate(
+        self, terms: dict[str, Tensor], groups: Groups, fraction: float, retain_graph: bool
+    ) -> dict[str, Gradients]:
+        """Each group's gradient."""
         layout, host = self.layout, self._host
-        found = gradients(piece.loss, piece.graph, layout.leaves(), host.backward, retain_graph, host.owner)
-        if layout.is_sharded:
-            found = layout.by_parameter(found)
-        self._reached |= bool(found)
-        add_into(piece.sums, found)
+        losses = {}
+        for key, group in groups.by_key.items():
+            loss = total(terms[name] for name in group.members)
+            weight = (1 if key == SUMS else fraction) * (1 / self._accumulate)
+            losses[key] = loss if weight == 1 else loss * weight
+        graphs = [Graph([loss]) for loss in losses.values()]
+        found = {}
+        with layout.unreduced(graphs) if layout.has_wrappers else _AS_IT_IS:
+            for (key, loss), graph in zip(losses.items(), graphs, strict=True):
+                retain = retain_graph or graph is not graphs[-1]
+                with groups.only(key) if len(graphs) > 1 else _AS_IT_IS:
+                    grads = gradients(loss, graph, layout.leaves(), host.backward, retain, host.owner)
+                found[key] = layout.by_parameter(grads) if layout.is_sharded else grads
+                self._reached |= bool(grads)
+        return found
+
+    def _refuse_constant_divisors(self) -> None:
+        """Only before the first step: later, microbatches that have one count by chance would end a sound run."""
+        if not self._is_first or len(self._parts) == 1:
+            return
+        for key in self._doubtful:
+            counts = self._pools[key].counts
+            if len(divisors := {count for count, _ in counts.parts}) == 1:
+                raise GradtightError(
+                    f"{self._host.owner}: the term {counts.term!r} divides a sum by {divisors.pop():g} in every "
+                    "microbatch, which may be a constant or a count. For a constant, divide before the sum: "
+                    f"(x / c).sum(). For a count, give it: gt.Loss(terms, counts={{{counts.term!r}: n}})."
+                )
 
 
 class Lone:
@@ -149,12 +165,7 @@ class Lone:
         self.grads = gradients(whole, Graph([whole]), self._layout.leaves(), host.backward, retain_graph, host.owner)
         if not self.grads:
             raise _unreached(host.owner)
-        self.figures = _figures_of(whole, terms, metrics)
-
-
-def _figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
-    loss = value_of(whole)
-    return Figures(loss, {name: loss if term is whole else value_of(term) for name, term in terms.items()}, metrics)
+        self.figures = figures_of(whole, terms, metrics)
 
 
 def _unreached(owner: str) -> GradtightError:
@@ -162,14 +173,3 @@ def _unreached(owner: str) -> GradtightError:
         f"{owner}: this loss reaches none of its parameters. It may be another Updater's loss, or the way to them is "
         "cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed from them, or None to skip."
     )
-
-
-def _means(parts: Sequence[tuple[Mapping[str, Tensor], float, Mapping[str, float]]]) -> dict[str, Tensor]:
-    """Each name's mean over the parts, by its count where it has one and by the part's fraction where not."""
-    means = {}
-    for name in dict.fromkeys(name for values, _, _ in parts for name in values):
-        weighted = [(values[name], counts.get(name, fraction)) for values, fraction, counts in parts if name in values]
-        whole = sum(weight for _, weight in weighted)
-        shares = [value * (weight / whole) for value, weight in weighted if weight]
-        means[name] = total(shares) if shares else torch.zeros_like(weighted[0][0])
-    return means

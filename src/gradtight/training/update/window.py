@@ -1,72 +1,105 @@
 """The gradient that an Updater has gathered since its last step, kept out of everybody's reach."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gradtight.training.autograd.backward import Gradients
+from gradtight.training.update.pools import Counts, Pool, Pools, pour
+from gradtight.training.update.sums import add_into
+
+State = dict[str, Any]
 
 
 class Window:
-    """`grads` is this rank's weighted sum over `calls` calls, under a framework's loss scale `scale`."""
+    """`grads` and `pools` are this rank's weighted sum over `calls` calls, under a framework's loss scale `scale`."""
 
     def __init__(self) -> None:
         self.grads: Gradients = {}
+        self.pools: Pools = {}
         self.calls = 0
         self.weight = 0.0
         self.scale: Tensor | None = None
 
-    def add(self, grads: Gradients, weight: float, scale: Tensor | None) -> None:
+    def add(self, grads: Gradients, pools: Pools, weight: float, scale: Tensor | None) -> None:
         if scale is not None:
             self.rescale(scale)
         add_into(self.grads, grads)
+        for key, pool in pools.items():
+            pour(self.pools, key, pool)
         self.calls += 1
         self.weight += weight
 
+    def so_far(self) -> Gradients:
+        """For callbacks to look at, with each pool weighted as if its count were already whole."""
+        filled = [each for each in (self.grads, *(pool.grads for pool in self.pools.values())) if each]
+        if len(filled) == 1:
+            return filled[0]
+        sums: Gradients = {}
+        for grads in filled:
+            add_into(sums, {parameter: grad.clone() for parameter, grad in grads.items()})
+        return sums
+
     def rescale(self, scale: Tensor | None) -> None:
         """Follow a framework's one scaler, which another optimizer's step may have changed."""
-        if self.grads and self.scale is not None and scale is not None:
+        if self.calls and self.scale is not None and scale is not None:
             ratio = scale / self.scale
-            for grad in self.grads.values():
-                grad.mul_(ratio.to(grad.device))
+            for grads in (self.grads, *(pool.grads for pool in self.pools.values())):
+                for grad in grads.values():
+                    grad.mul_(ratio.to(grad.device))
         self.scale = scale
 
-    def state_dict(self, parameters: Sequence[Tensor]) -> dict[str, Any]:
+    def state_dict(self, parameters: Sequence[Tensor]) -> State:
+        def saved(grads: Gradients) -> dict[int, Tensor]:
+            return {index: grads[each].clone() for index, each in enumerate(parameters) if each in grads}
+
         return {
             "calls": self.calls,
             "weight": self.weight,
             "scale": None if self.scale is None else self.scale.item(),
-            "grads": {index: self.grads[each].clone() for index, each in enumerate(parameters) if each in self.grads},
+            "grads": saved(self.grads),
+            "pools": _state_of(
+                {key: Pool(pool.counts, saved(pool.grads), pool.unit) for key, pool in self.pools.items()}
+            ),  # type: ignore[arg-type]
         }
 
-    def load_state_dict(self, state: dict[str, Any], parameters: Sequence[Tensor]) -> None:
+    def load_state_dict(self, state: State, parameters: Sequence[Tensor]) -> None:
+        def loaded(grads: dict[Any, Tensor]) -> Gradients:
+            return {parameters[int(index)]: _copy_for(parameters[int(index)], grad) for index, grad in grads.items()}
+
         self.calls, self.weight = state["calls"], state["weight"]
         self.scale = None if state["scale"] is None else torch.tensor(state["scale"], device=parameters[0].device)
-        saved = {parameters[int(index)]: grad for index, grad in state["grads"].items()}
-        self.grads = {parameter: _copy_for(parameter, grad) for parameter, grad in saved.items()}
+        self.grads = loaded(state["grads"])
+        self.pools = {key: Pool(pool.counts, loaded(pool.grads), pool.unit) for key, pool in _pools_in(state).items()}
 
 
-def add_into(sums: Gradients, grads: Gradients) -> None:
-    """Add `grads` to `sums`, which takes over their memory."""
-    if not sums:
-        sums.update(grads)
-        return
-    for parameter, grad in grads.items():
-        if (held := sums.get(parameter)) is None:
-            sums[parameter] = grad
-        elif held.is_sparse and not grad.is_sparse:
-            sums[parameter] = grad.add_(held)
-        else:
-            held.add_(grad)
+def mean_of_windows(states: Sequence[State]) -> State:
+    """The state that each rank may load in place of these ranks' own, however many ranks there are now."""
+    share = 1 / len(states)
+    grads: Gradients = {}
+    pools: Pools = {}
+    for state in states:
+        add_into(grads, {index: grad.clone() for index, grad in state["grads"].items()})
+        for key, pool in _pools_in(state).items():
+            scaled = {index: grad * share for index, grad in pool.grads.items()}
+            pour(pools, key, Pool(pool.counts.scaled(share, share), scaled, pool.unit))
+    return states[0] | {
+        "weight": sum(state["weight"] for state in states) / len(states),
+        "grads": {index: grad / len(states) for index, grad in grads.items()},
+        "pools": _state_of(pools),
+    }
 
 
-def multiply(grads: Gradients, factor: float) -> Gradients:
-    if factor != 1:
-        for grad in grads.values():
-            grad.mul_(factor)
-    return grads
+def _state_of(pools: Pools) -> State:
+    return {key: {"counts": asdict(pool.counts), "grads": pool.grads, "unit": pool.unit} for key, pool in pools.items()}
+
+
+def _pools_in(state: State) -> Pools:
+    saved = state.get("pools", {})  # format 1 has none
+    return {key: Pool(Counts(**pool["counts"]), pool["grads"], pool["unit"]) for key, pool in saved.items()}
 
 
 def _copy_for(parameter: Tensor, grad: Tensor) -> Tensor:
