@@ -223,7 +223,7 @@ def test_state_that_does_not_fit_is_refused():
     for other, changed, message in [
         (scalar_updater(accumulate=3)[1], {}, "in the middle of a window of 2"),
         (scalar_updater(accumulate=2, scaler=torch.amp.GradScaler("cpu"))[1], {}, "has a scaler"),
-        (updater, {"format": 2}, "newer gradtight"),
+        (updater, {"format": 3}, "newer gradtight"),
     ]:
         with pytest.raises(gt.GradtightError, match=message):
             other.load_state_dict(state | changed)
