@@ -21,8 +21,8 @@ class EMA(Callback):
     """After each step that moves a parameter of `module`: `average += (1 - decay) * (parameter - average)`.
 
     Give it to `Engine(callbacks=...)`, which also checkpoints it, or call `update()` in a loop of your own.
-    Averages start at the weights that training starts from, and have at least 32 bits. Buffers are not
-    averaged. `decay` may be changed at any time.
+    Averages start at the weights that training starts from, or that a layer has when it is added, and have at least
+    32 bits. Buffers are not averaged. `decay` may be changed at any time.
     """
 
     def __init__(self, module: nn.Module, decay: float = 0.999) -> None:
@@ -36,11 +36,13 @@ class EMA(Callback):
 
     def update(self) -> None:
         """Average all of the module's parameters once."""
+        self._follow()
         self._average(self._parameters)
 
     @contextmanager
     def applied(self) -> Iterator[nn.Module]:
         """Within the block the module has the averaged weights; after it, its own again."""
+        self._follow()
         own = {name: parameter.detach().clone() for name, parameter in self._parameters.items()}
         was_applied, self._applied = self._applied, True
         try:
@@ -52,6 +54,7 @@ class EMA(Callback):
 
     def state_dict(self) -> dict[str, Tensor]:
         """The averages, under the names that the module without wrappers gives its parameters."""
+        self._follow()
         return dict(self._averages)
 
     def load_state_dict(self, state: dict[str, Tensor]) -> None:
@@ -67,24 +70,43 @@ class EMA(Callback):
 
     def batch_start(self, engine: "Engine", batch: Any) -> None:
         # Since construction the module may have been moved, loaded, sharded or given rank 0's weights.
-        if not self._started:
+        if self._started:
+            self._follow()
+        else:
             self._start()
 
     def after_step(self, engine: "Engine", phase: "Phase") -> None:
-        stepped = {id(parameter) for parameter in phase.updater.parameters()}
-        self._average([name for name, parameter in self._parameters.items() if id(parameter) in stepped])
+        self._average([self._names[each] for each in phase.updater.parameters() if each in self._names])
 
     def _start(self) -> None:
-        reshard([self.module])
-        self._parameters = plain_names(self.module, dict(self.module.named_parameters()))
-        if any(nn.parameter.is_lazy(parameter) for parameter in self._parameters.values()):
-            raise GradtightError("EMA needs initialised weights. Run the lazy module once before making it.")
-        # In 16 bits, a step of a thousandth would be rounded away.
-        self._averages = {
-            name: parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
-            for name, parameter in self._parameters.items()
-        }
+        self._parameters: dict[str, Tensor] = {}
+        self._averages: dict[str, Tensor] = {}
+        self._take_stock()
         self._started = True
+
+    def _follow(self) -> None:
+        """Layers may have been added, removed, replaced or resized since."""
+        known = [(id(self._parameters[name]), average.shape) for name, average in self._averages.items()]
+        if known != [(id(each), each.shape) for each in self.module.parameters() if not nn.parameter.is_lazy(each)]:
+            self._take_stock()
+
+    def _take_stock(self) -> None:
+        reshard([self.module])
+        parameters: dict[str, Tensor] = plain_names(self.module, dict(self.module.named_parameters()))
+        if any(map(nn.parameter.is_lazy, parameters.values())):
+            raise GradtightError("EMA needs initialised weights. Run the lazy module once before making it.")
+        known = {self._parameters[name]: average for name, average in self._averages.items()}
+        averages = {}
+        for name, parameter in parameters.items():
+            average = known.get(parameter)
+            if average is None and _is_copy(parameter, self._parameters.get(name)):
+                average = self._averages[name].to(parameter.device)
+            if average is None or average.shape != parameter.shape:
+                # In 16 bits, a step of a thousandth would be rounded away.
+                average = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
+            averages[name] = average
+        self._parameters, self._averages = parameters, averages
+        self._names = {parameter: name for name, parameter in parameters.items()}
 
     @torch.no_grad()
     def _average(self, names: Iterable[str]) -> None:
@@ -102,3 +124,8 @@ class EMA(Callback):
         torch.clear_autocast_cache()
         for name, parameter in self._parameters.items():
             parameter.copy_(values[name])
+
+
+def _is_copy(new: Tensor, old: Tensor | None) -> bool:
+    """Whether a parameter has only been made anew, as by `load_state_dict(assign=True)`, and is not a new layer's."""
+    return old is not None and type(new) is type(old) and new.shape == old.shape and torch.equal(new, old.to(new))

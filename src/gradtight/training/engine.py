@@ -36,7 +36,7 @@ class Engine:
     Args:
         forward: from a batch to any nesting of tensors. It runs again, on the same random numbers, only for a phase
             whose gradient must pass through weights that an earlier phase has changed.
-        modules: the networks by name, for checkpoints and validation, and so that microbatches move buffers once.
+        modules: the networks by name, for checkpoints and validation.
         precision: "32", "bf16", or "fp16", which gives a scaler to each Updater that has none.
         microbatches: cut each batch into this many parts, keep one part's activations at a time, and still take
             the update of the whole batch.
@@ -70,6 +70,7 @@ class Engine:
         self.step_count = 0
         self._forward, self._split = forward, split
         self._setup: Setup | None = None
+        self._lists: dict[int, bool] = {}
         self._was_declined = False  # a loss has returned None
         for phase in self.phases:
             _prepare(phase, precision)
@@ -83,16 +84,16 @@ class Engine:
         self._notify("batch_start", (batch,))
         buffer_guard.begin()
         due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
-        run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.team), due)
+        run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.team, self._lists), due)
         updates = {}
-        for position, phase in enumerate(due, 1):
+        for position, phase in enumerate(due):
             if phase.when is None or all(setup.team.exchange(bool(phase.when(self.step_count)))):
                 notify = partial(self._notify, arguments=(phase,)) if self.callbacks else None
                 if is_profiling():
                     with torch.profiler.record_function(f"gradtight::{phase.name}"):
-                        update = run.run(phase, due[position:], notify)
+                        update = run.run(position, notify)
                 else:
-                    update = run.run(phase, due[position:], notify)
+                    update = run.run(position, notify)
                 if update is None:
                     self._was_declined = True
                 else:
@@ -140,11 +141,14 @@ class Engine:
             getattr(callback, event)(self, *arguments)
 
     def _move_batch_schedulers(self, updates: dict[str, Update]) -> None:
-        for updater in self.updaters.values():
-            if updater.scheduler_interval == "batch":
-                own = [updates[each.name] for each in self.phases if each.updater is updater and each.name in updates]
-                if not (own and all(update.skipped for update in own)):
-                    updater.step_scheduler()
+        by_batch = [updater for updater in self.updaters.values() if updater.scheduler_interval == "batch"]
+        if not by_batch:
+            return
+        ran = [(phase.updater, updates[phase.name]) for phase in self.phases if phase.name in updates]
+        only_skipped = {updater for updater, _ in ran} - {updater for updater, update in ran if not update.skipped}
+        for updater in by_batch:
+            if updater not in only_skipped:
+                updater.step_scheduler()
 
 
 def _updaters_by_name(phases: Sequence[Phase]) -> dict[str, Updater]:

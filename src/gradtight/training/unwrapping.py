@@ -18,6 +18,14 @@ def submodules(modules: Iterable[nn.Module]) -> list[nn.Module]:
     return list({id(inner): inner for module in modules for inner in module.modules()}.values())
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """Without the DDP or torch.compile wrappers round it."""
+    if isinstance(module, DistributedDataParallel):
+        return unwrapped(module.module)
+    children = dict(module.named_children())
+    return unwrapped(children["_orig_mod"]) if "_orig_mod" in children else module
+
+
 def plain_names(module: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
     """Things named by their place in `module`, under the names that they would have without wrappers."""
     replicated = {

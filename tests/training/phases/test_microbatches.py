@@ -160,10 +160,3 @@ class Awkward(nn.Module):
 
 def test_awkward_buffers():
     both_ways(lambda gan: {"modules": {"G": gan.G.append(Awkward())}})
-
-
-def test_buffers_that_nothing_puts_back_get_a_warning():
-    gan, judge = Gan(), nn.utils.spectral_norm(nn.Linear(WIDTH, 1)).requires_grad_(False)
-    phases = [gt.Phase("g", updaters(gan)[1], lambda _, fake: judge(fake).mean())]
-    with pytest.warns(gt.GradtightWarning, match="buffers of Linear move with each microbatch"):
-        gt.Engine(phases, forward=gan.generate, microbatches=2).step(gan.batches[0])

@@ -1,23 +1,27 @@
 """One batch on its way through an Engine's phases."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate
 from typing import Any
 
-from torch import Tensor
+import torch
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.steps import now
 from gradtight.training.nests import copy_nest
 from gradtight.training.phase import Phase
+from gradtight.training.phases.buffers import PartBuffers
+from gradtight.training.phases.closure import Closure
 from gradtight.training.phases.frozen import Frozen
 from gradtight.training.phases.kept import Kept
 from gradtight.training.phases.microbatches import Parts
 from gradtight.training.phases.precision import Precision, autocast, widened
 from gradtight.training.phases.setup import Setup
 from gradtight.training.phases.shared import SharedForward
+from gradtight.training.phases.stashes import Stashes
 from gradtight.training.update.core import Core, Update
-from gradtight.training.update.stepper import Notify, show
+from gradtight.training.update.stepper import Notify
 from gradtight.training.update.tally import Lone, Tally
 
 
@@ -25,20 +29,33 @@ class BatchRun:
     def __init__(self, setup: Setup, parts: Parts, phases: Sequence[Phase]) -> None:
         self._setup, self._parts = setup, parts
         self._kept = Kept(has_microbatches=len(parts.batches) > 1)
+        self._phases, self._position = phases, 0
         self._to_come: list[Core] = []
         self._is_whole = len(parts.batches) == 1 and parts.size > 0
-        self._shared = self._forward_for(_sharers(phases), setup.precision)
+        self._sharers = [phase.updater._core for phase in phases if phase.forward == "shared"]
+        self._sharers_so_far = list(accumulate(phase.forward == "shared" for phase in phases))
+        self._shared = self._forward_for(self._sharers, setup.precision)
+        self._has_run_shared = False
+        self._buffers: PartBuffers | None = None  # during a pass over microbatches
+        if len(parts.batches) > 1:
+            self._stashes = Stashes(parts.sizes)
+            setup.find_unnamed_networks()
 
-    def run(self, phase: Phase, later: Sequence[Phase], notify: Notify | None) -> Update | None:
-        """Take the phase's gradient over all parts, and step. None if its loss skips it."""
-        core, self._to_come = phase.updater._core, [each.updater._core for each in later]
-        sharers = _sharers(later)
+    def run(self, position: int, notify: Notify | None) -> Update | None:
+        """Take the gradient of the phase at this position over all parts, and step. None if its loss skips it."""
+        phase, self._position = self._phases[position], position
+        core, sharers = phase.updater._core, self._sharers[self._sharers_so_far[position] :]
+        if self._setup.freezes:
+            self._to_come = [each.updater._core for each in self._phases[position + 1 :]]
         forward, users_after = self._shared, sharers
         if phase.forward == "fresh":
-            if self._shared and sharers:
-                self._shared.run_all()
+            if self._shared and sharers and not self._has_run_shared:
+                self._over_parts(self._shared.run, None)
+                self._has_run_shared = True
             forward, users_after = self._forward_for([core], phase.precision or self._setup.precision), []
-        if self._is_whole and not notify and (lone := core.lone()):
+        else:
+            self._has_run_shared = True
+        if self._is_whole and not notify and not core.stepper.takes_closure and (lone := core.lone()):
             has_loss = self._add_part(lone, 0, phase, forward, users_after)
             update = core.step_on(lone.grads, lone.figures) if has_loss else None
         else:
@@ -54,19 +71,46 @@ class BatchRun:
     def _step(self, phase: Phase, forward: SharedForward | None, tally: Tally, notify: Notify | None) -> Update:
         core = phase.updater._core
         core.add_to_window(tally, self._parts.size, weighted=False)
-        closure = [self._closure(phase, forward, tally)] if core.needs_closure else []
-        return core.step_if_full(notify, *closure)
+        if not (core.needs_closure or core.stepper.takes_closure):
+            return core.step_if_full(notify)
+        evaluate = partial(self._tally_again, phase, forward)
+        return core.step_if_full(notify, Closure(core, tally, self._parts.size, evaluate))
 
     def _tally(self, phase: Phase, forward: SharedForward | None, later: Sequence[Core]) -> Tally | None:
-        tally = phase.updater._core.tally()
-        buffers = self._setup.buffer_state() if len(self._parts.batches) > 1 else None
-        with self._setup.checking_buffers() if buffers else nullcontext():
-            for index in range(len(self._parts.batches)):
-                if buffers and index:
-                    buffers.restore()
-                if not self._add_part(tally, index, phase, forward, later):
-                    return None
+        tally, has_loss = phase.updater._core.tally(), True
+
+        def add(index: int) -> None:
+            nonlocal has_loss
+            if has_loss:
+                has_loss = self._add_part(tally, index, phase, forward, later)
+            elif forward and later:  # they need all of its parts
+                forward.run(index)
+
+        self._over_parts(add, phase.loss)
+        return tally if has_loss else None
+
+    def _tally_again(self, phase: Phase, forward: SharedForward | None) -> Tally:
+        """At weights that the optimizer has moved in the middle of its step."""
+        torch.clear_autocast_cache()
+        if forward is not None:
+            forward.changed.update(map(id, phase.updater._core.layout.leaves()))
+        if (tally := self._tally(phase, forward, [])) is None:
+            raise GradtightError(f"The loss of phase {phase.name!r} returned None in the middle of a step.")
         return tally
+
+    def _over_parts(self, run: Callable[[int], None], loss: Callable[..., Any] | None) -> None:
+        """Run each part as if it were the batch: on the buffers before it, and on what earlier phases left for it."""
+        if len(self._parts.batches) == 1:
+            run(0)
+            return
+        self._buffers = buffers = PartBuffers(self._setup, self._parts.sizes)
+        for index in range(len(self._parts.batches)):
+            self._stashes.put_back(index)
+            with buffers.part(index):
+                run(index)
+            if self._position + 1 < len(self._phases):
+                self._stashes.note(index, (loss, self._setup.forward), buffers.networks)
+        buffers.finish()
 
     def _add_part(
         self, tally: Tally | Lone, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
@@ -76,7 +120,7 @@ class BatchRun:
         precision = phase.precision or setup.precision
         arguments, others, retain = [self._parts.batches[index]], setup.others[core], False
         if forward is not None:
-            outputs, in_graph, retain = forward.outputs_for(index, core, later)
+            outputs, in_graph, retain = forward.outputs_for(index, core, later, self._buffers)
             is_foreign = precision != setup.precision and phase.forward == "shared"
             arguments.append(widened(outputs) if is_foreign else outputs)
             if in_graph:  # these stay as they were: a checkpoint must recompute what it computed
@@ -97,22 +141,6 @@ class BatchRun:
             forward.spend(index, core)
         return True
 
-    def _closure(self, phase: Phase, forward: SharedForward | None, first: Tally) -> Callable[[], Tensor]:
-        """For LBFGS and its like. They begin by asking for the loss at the present weights, which is at hand."""
-        layout, share, at_hand = first.layout, self._parts.size, [first]
-
-        def closure() -> Tensor:
-            if at_hand:
-                return at_hand.pop().loss_over_ranks(share)
-            if forward is not None:
-                forward.changed.update(map(id, layout.leaves()))
-            if (tally := self._tally(phase, forward, [])) is None:
-                raise GradtightError(f"The loss of phase {phase.name!r} returned None in the middle of a step.")
-            show(layout.parameters, layout.reduce(tally.gradients(share)[0]))
-            return tally.loss_over_ranks(share)
-
-        return closure
-
     def _forward_for(self, users: Sequence[Core], precision: Precision) -> SharedForward | None:
         setup, batches = self._setup, self._parts.batches
         if (function := setup.forward) is None:
@@ -130,7 +158,3 @@ class BatchRun:
                 return function(batch)
 
         return SharedForward(forward, len(batches), users, setup)
-
-
-def _sharers(phases: Sequence[Phase]) -> list[Core]:
-    return [phase.updater._core for phase in phases if phase.forward == "shared"]

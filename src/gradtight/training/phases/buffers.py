@@ -1,77 +1,127 @@
-"""Putting modules' buffers back, so that every microbatch starts from the same ones."""
+"""Moving modules' buffers once for a batch, however many parts it is cut into."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase  # batch norm and instance norm have no public base
+from torch.nn.utils.parametrizations import _SpectralNorm  # only the function that adds one is public
+from torch.nn.utils.spectral_norm import SpectralNorm
 
-from gradtight.errors import GradtightWarning
-from gradtight.training.discovery import live_modules
-from gradtight.training.unwrapping import submodules
+from gradtight.errors import GradtightError
+from gradtight.training import buffers, calls
+from gradtight.training.buffers import Saved, modules_with_buffers
+from gradtight.training.buffers import is_writable as is_writable
+from gradtight.training.generators import preserved
+from gradtight.training.phases.joined import Call, call_joined
+from gradtight.training.phases.setup import Setup
+from gradtight.training.update.buffer_guard import unseen_modules
 
 
-class BufferState:
-    """The buffers of `networks` as they are now."""
+class PartBuffers:
+    """For one pass over a batch's parts, each of which starts from the same buffers.
 
-    def __init__(self, networks: Sequence[nn.Module]) -> None:
-        self._places = [
-            (module, name, buffer)
-            for module in submodules(networks)
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if is_writable(buffer)
-        ]
-        self._values = {buffer: buffer.detach().clone() for _, _, buffer in self._places}
+    The last part's result will do for spectral norm, which ignores the data, and for batch statistics, which are a
+    part's own. No rule could merge what the parts did to any other buffer: a codebook, a queue, a count. So a network
+    that moves one is called once more, without gradients, on the inputs of all parts.
+    """
 
-    def restore(self) -> None:
-        for module, name, buffer in self._unchanged_in_shape():
-            # Through .data, for batch norm saves its running statistics for a backward that never reads them.
-            buffer.data.copy_(self._values[buffer])
-            setattr(module, name, buffer)
+    def __init__(self, setup: Setup, sizes: Sequence[int]) -> None:
+        self._setup, self._sizes = setup, sizes
+        self.networks: dict[nn.Module, None] = {}  # those that have run, in order
+        self._saved: dict[nn.Module, list[Saved]] = {}
+        self._numbers: dict[nn.Module, dict[str, Any]] = {}
+        self._learners: set[nn.Module] = set()  # the modules that have moved such a buffer
+        self._calls: dict[tuple[nn.Module, int], list[Call]] = {}  # by the network, and which of a part's calls of it
+        self._unseen_results: dict[nn.Module, list[Saved]] = {}
+        self._rewound: set[nn.Module] = set()
+        self._turns: Counter[nn.Module] = Counter()
+        self._size, self._is_replaying = 0, False
 
     @contextmanager
-    def replayed(self) -> Iterator[None]:
-        """Work on copies of these buffers inside, which a graph may go on holding. The present ones are not touched."""
-        copies = {buffer: value.clone() for buffer, value in self._values.items()}
-        places = self._unchanged_in_shape()
-        present = [getattr(module, name) for module, name, _ in places]
-        for module, name, buffer in places:
-            setattr(module, name, copies[buffer])
-        try:
+    def part(self, index: int) -> Iterator[None]:
+        self._size, self._rewound, self._turns = self._sizes[index], set(), Counter()
+        self._rewind(unseen_modules())
+        with calls.watching(self._before_call):
             yield
+        for module in self._rewound - self._learners:
+            if any(each.has_moved() for each in _learned(self._saved[module])):
+                self._learners.add(module)
+        if self._learners:
+            self._refuse_unseen_learners()
+
+    @contextmanager
+    def replaying(self, saved: dict[nn.Module, list[Saved]]) -> Iterator[None]:
+        """Inside, modules work on copies of these buffers, and their calls do not count."""
+        self._rewind(saved)  # a checkpoint will run again in the backward, on the real ones
+        try:
+            self._is_replaying = True
+            with buffers.replayed(each for own in saved.values() for each in own):
+                yield
         finally:
-            for (module, name, _), buffer in zip(places, present, strict=True):
-                setattr(module, name, buffer)
+            self._is_replaying = False
 
-    def _unchanged_in_shape(self) -> list[tuple[nn.Module, str, Tensor]]:
-        """A buffer that has grown is a cache, and its module remembers the new size in a way that cannot be undone."""
-        return [
-            (module, name, buffer)
-            for module, name, buffer in self._places
-            if getattr(getattr(module, name), "shape", None) == self._values[buffer].shape
-        ]
+    def finish(self) -> None:
+        """Before the step, which changes what the networks compute."""
+        learns = [not self._learners.isdisjoint(modules_with_buffers(network)) for network, _ in self._calls]
+        # A module may reduce its statistics over the ranks, so they all call it if one does.
+        votes = [each for each in self._setup.team.exchange(learns) if len(each) == len(learns)]
+        due = [key for key, *vote in zip(self._calls, *votes, strict=True) if any(vote)]
+        if not due:
+            return
+        self._rewound.clear()
+        for network, _ in due:
+            self._rewind(modules_with_buffers(network))
+        with preserved(self._setup.draws().generators):
+            for network, turn in due:
+                call_joined(network, self._calls[network, turn])
+
+    def _before_call(self, network: nn.Module, args: Any, kwargs: Any) -> None:
+        self.networks[network] = None
+        if self._is_replaying:
+            return
+        self._rewind(modules := modules_with_buffers(network))
+        if args is not None and not calls.is_in_backward() and any(_learned(self._saved[each]) for each in modules):
+            self._turns[network] += 1
+            call = Call.of(network, args, kwargs, self._size, self._setup.device)
+            self._calls.setdefault((network, self._turns[network]), []).append(call)
+
+    def _rewind(self, modules: Iterable[nn.Module]) -> None:
+        """At a module's first use in a part, so that one which later parts do not use keeps its result."""
+        for module in modules:
+            if module in self._rewound:
+                continue
+            self._rewound.add(module)
+            if module not in self._saved:
+                self._saved[module], self._numbers[module] = buffers.save([module]), _numbers_of(module)
+                continue
+            buffers.restore(self._saved[module])
+            if module in self._learners and all(each.has_its_shape() for each in self._saved[module]):
+                vars(module).update(self._numbers[module])
+
+    def _refuse_unseen_learners(self) -> None:
+        for module in self._learners.intersection(unseen_modules()):
+            if module not in self._unseen_results:
+                self._unseen_results[module] = _learned(buffers.save([module]))
+            elif differing := [each.name for each in self._unseen_results[module] if each.has_moved()]:
+                raise GradtightError(
+                    f"{type(module).__name__}.{differing[0]} learns from the data, and would learn from one microbatch "
+                    "only. Call its network as network(x), not by another method or inside a compiled function, or "
+                    "use Updater(accumulate=k) in place of microbatches."
+                )
 
 
-@contextmanager
-def warning_of_other_buffers(networks: Sequence[nn.Module]) -> Iterator[None]:
-    """Warn if the block moves the buffers of a module outside `networks`, which nothing would put back."""
-    others = set(live_modules()).difference(submodules(networks))
-    before = {module: _versions(module) for module in others if module.training}
-    yield
-    if moved := sorted({type(module).__name__ for module, versions in before.items() if _versions(module) != versions}):
-        warnings.warn(
-            f"The buffers of {', '.join(moved)} move with each microbatch, and so more often than for the whole "
-            "batch. Name that network in Engine(modules=...).",
-            GradtightWarning,
-            stacklevel=3,
-        )
+def _learned(saved: list[Saved]) -> list[Saved]:
+    """Those of a module's buffers for which the last part's result will not do."""
+    if not saved or (module := saved[0].module()) is None or isinstance(module, _NormBase | _SpectralNorm):
+        return []
+    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
+    vectors = {f"{hook.name}_{side}" for hook in hooks for side in "uv"}
+    return [each for each in saved if each.name not in vectors]
 
 
-def _versions(module: nn.Module) -> list[tuple[int, int]]:
-    buffers = (each for each in module.buffers(recurse=False) if is_writable(each) and not each.is_inference())
-    return [(id(buffer), buffer._version) for buffer in buffers]  # no public name
-
-
-def is_writable(buffer: Tensor) -> bool:
-    return not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and 0 not in buffer.stride()
+def _numbers_of(module: nn.Module) -> dict[str, Any]:
+    """What goes with its buffers, such as a codebook's flag that it has been filled, or a queue's position."""
+    return {name: value for name, value in vars(module).items() if type(value) in (bool, int) and name != "training"}

@@ -3,11 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
-
 from gradtight.errors import GradtightError
-from gradtight.training.nests import map_nest, tensors_in
+from gradtight.training.nests import tensors_in
+from gradtight.training.phases.rows import Rows
 from gradtight.training.replicas.team import Team
 
 Split = Callable[[Any, int], Sequence[Any]]
@@ -17,9 +15,11 @@ class Parts(NamedTuple):
     batches: Sequence[Any]
     fractions: Sequence[float]  # of this rank's batch
     size: int  # of this rank's batch, against the other ranks'
+    sizes: Sequence[int] = ()  # of the parts, where the batch is cut
 
 
-def cut(batch: Any, count: int, split: Split | None, team: Team) -> Parts:
+def cut(batch: Any, count: int, split: Split | None, team: Team, lists: dict[int, bool]) -> Parts:
+    """`lists` is what `Rows` has learned from earlier batches."""
     if count == 1:
         return Parts([batch], [1], 1 if team.size == 1 else _share(batch, team))
     if split is not None:
@@ -28,12 +28,13 @@ def cut(batch: Any, count: int, split: Split | None, team: Team) -> Parts:
             raise GradtightError("split= must return at least one part, and equally many on all ranks.")
         sizes = _sizes(batch, batches)
     else:
-        size = _size(batch)
+        rows = Rows(batch, lists)
+        size = rows.size
         count = max(1, min(count, *team.exchange(size)))
         sizes = [size // count + (index < size % count) for index in range(count)]
-        batches = [_rows(batch, sum(sizes[:index]), length, size) for index, length in enumerate(sizes)]
+        batches = [rows.take(sum(sizes[:index]), length) for index, length in enumerate(sizes)]
     whole = sum(sizes)
-    return Parts(batches, [size / whole if whole else 1 for size in sizes], whole)
+    return Parts(batches, [size / whole if whole else 1 for size in sizes], whole, sizes)
 
 
 def _share(batch: Any, team: Team) -> int:
@@ -47,28 +48,6 @@ def _share(batch: Any, team: Team) -> int:
 
 def _lengths(batch: Any) -> list[int]:
     return [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
-
-
-def _size(batch: Any) -> int:
-    lengths = set(_lengths(batch))
-    if len(lengths) != 1:
-        cause = f"its tensors have the lengths {sorted(lengths)}" if lengths else "it holds no tensor"
-        raise GradtightError(
-            f"The batch cannot be cut into microbatches along dimension 0: {cause}. "
-            "Pass split=, a function from a batch and a count to a list of parts."
-        )
-    return lengths.pop()
-
-
-def _rows(batch: Any, start: int, length: int, size: int) -> Any:
-    def has_a_row_per_sample(item: Any) -> bool:
-        if isinstance(item, Tensor | np.ndarray):
-            return item.ndim > 0 and len(item) == size
-        # Names, texts and the like, which a DataLoader gathers in a list or a tuple. A tuple of numbers is a shape.
-        is_texts = isinstance(item, tuple) and all(isinstance(each, str) for each in item)
-        return (isinstance(item, list) or is_texts) and len(item) == size and not tensors_in(item)
-
-    return map_nest(lambda item: item[start : start + length], batch, has_a_row_per_sample)
 
 
 def _sizes(batch: Any, batches: Sequence[Any]) -> list[int]:

@@ -1,8 +1,7 @@
 """What an Engine works out about its networks at its first step, when they are sure to be wrapped and placed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -10,7 +9,6 @@ from torch import nn
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
 from gradtight.training.generators import generators_of
-from gradtight.training.phases.buffers import BufferState, warning_of_other_buffers
 from gradtight.training.phases.draws import Draws
 from gradtight.training.phases.frozen import make_compiled_modules_notice_freezing
 from gradtight.training.phases.precision import Precision, autocast
@@ -21,6 +19,10 @@ from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.shards import is_shard
 from gradtight.training.update import buffer_guard
 from gradtight.training.update.core import Core
+
+# Freezing all the others for each phase takes a time that grows with the square of their number. It only saves work,
+# and with more Updaters than this it would cost more than it saves.
+MOST_UPDATERS_TO_FREEZE = 16
 
 
 class Setup:
@@ -34,18 +36,20 @@ class Setup:
     ) -> None:
         self.forward, self.precision = forward, precision
         self._cores, self._modules, self._state = cores, modules, state
+        self._knows_networks = False
         make_compiled_modules_notice_freezing()
         buffer_guard.expect(modules.values())
         wrappers = Wrappers()
         self.layouts = [core.refresh_layout(wrappers) for core in cores]
         self.device = self.layouts[0].parameters[0].device
         self._draws = Draws(generators_of(state, self.device))
-        self.replay_is_checked = False
-        self._buffer_checks = 0
+        self.has_shards = bool(wrappers.sharded)
         self.team = _one_team(self.layouts)
         self._communicating = wrappers.communicating()
+        self.trained = {each for layout in self.layouts for each in layout.parameters}
+        self.freezes = len(cores) <= MOST_UPDATERS_TO_FREEZE
         # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.
-        plain = {each for layout in self.layouts for each in layout.parameters if not is_shard(each)}
+        plain = {each for each in self.trained if self.freezes and not is_shard(each)}
         self.others = {core: plain.difference(core.layout.parameters) for core in cores}
 
     def is_current(self) -> bool:
@@ -64,20 +68,13 @@ class Setup:
             self._draws = Draws(generators)
         return self._draws
 
-    def buffer_state(self) -> BufferState:
-        return BufferState(self._networks)
-
-    def checking_buffers(self) -> AbstractContextManager[None]:
-        """Round a phase's microbatches. Searching for modules is slow, so only the first phases are watched."""
-        self._buffer_checks += 1
-        return warning_of_other_buffers(self._networks) if self._buffer_checks <= len(self._cores) else nullcontext()
-
-    @cached_property
-    def _networks(self) -> list[nn.Module]:
-        named = list(self._modules.values())
-        held = {parameter for module in named for parameter in module.parameters()}
-        missing = [each for layout in self.layouts for each in layout.parameters if each not in held]
-        return named + networks_of(missing) if missing else named
+    def find_unnamed_networks(self) -> None:
+        """A trained network may run by its other methods, unseen. The search is slow, so only microbatches ask."""
+        if self._knows_networks:
+            return
+        self._knows_networks = True
+        if missing := self.trained.difference(*(module.parameters() for module in self._modules.values())):
+            buffer_guard.expect(networks_of(missing))
 
 
 def _one_team(layouts: Sequence[Layout]) -> Team:

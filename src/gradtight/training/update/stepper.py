@@ -1,5 +1,6 @@
 """From a reduced gradient to new weights: unscale once, check, clip, step."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,6 +31,7 @@ class Stepper:
         self.health = Health(host.owner, nonfinite)
         self._checks = nonfinite != "ignore"
         self._norm = total_norm
+        self.takes_closure = host.optimizer is host.inner and _may_use_closure(host.inner)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "record"}
@@ -62,6 +64,8 @@ class Stepper:
                     self._clip(shown, norm, scale)
                 if notify:
                     notify("before_step")
+                for each in closure:
+                    each.begin()
                 host.step(*closure)
                 self._after_step(layout, grads)
                 if notify:
@@ -94,6 +98,12 @@ class Stepper:
         torch.autograd.graph.increment_version(changed)
         torch.clear_autocast_cache()
         self.health.stepped(layout.parameters, grads)
+
+
+def _may_use_closure(optimizer: Any) -> bool:
+    """torch's own optimizers do nothing with an optional closure but call it first. Another's may need it."""
+    is_torchs = getattr(getattr(type(optimizer), "step", None), "__module__", "").startswith("torch.")
+    return not is_torchs and "closure" in inspect.signature(optimizer.step).parameters
 
 
 class Showing:
