@@ -10,7 +10,7 @@ import unittest
 import pytest, torch
 import gradtight as gt
 
-UNWATCHED = torch.Tensor.backward
+UNWATCHED = torch.optim.Optimizer.__init__
 
 def train(clear):
     model = torch.nn.Linear(4, 1)
@@ -27,7 +27,14 @@ def trained(): train(clear=False)
 @pytest.fixture
 def broken(): raise KeyError
 
-def test_sound(): train(clear=True)
+def test_sound():
+    assert torch.optim.Optimizer.__init__ is not UNWATCHED
+    train(clear=True)
+
+def test_broken_probe(monkeypatch):
+    monkeypatch.setattr("gradtight.probe.updates.Updates.step_begin", lambda *_: 1 / 0)
+    train(clear=True)
+
 def test_faulty(): train(clear=False)
 def test_faulty_fixture(trained): pass
 def test_own_failure(): train(clear=False); assert 1 == 2
@@ -36,7 +43,7 @@ def test_broken_fixture(broken): pass
 
 @pytest.mark.gradtight_ignore
 def test_not_audited():
-    assert torch.Tensor.backward is UNWATCHED
+    assert torch.optim.Optimizer.__init__ is UNWATCHED
     train(clear=False)
 
 @pytest.mark.gradtight_ignore("stale-grad", reason="on purpose")
@@ -91,7 +98,7 @@ def test_the_tests_with_faults_fail(output):
         outcomes.setdefault(outcome, set()).add(name)
     assert outcomes == {
         "PASSED": {"sound", "not_audited", "silenced", "note", "own_audit"},
-        "FAILED": {"faulty", "faulty_fixture", "own_failure", "other_rule", "unittest"},
+        "FAILED": {"faulty", "faulty_fixture", "own_failure", "other_rule", "unittest", "broken_probe"},
         "ERROR": {"broken_fixture", "misspelt"},
         "SKIPPED": {"skips"},
         "XFAIL": {"known"},
@@ -101,9 +108,10 @@ def test_the_tests_with_faults_fail(output):
 def test_the_output_says_why(output):
     assert re.search(r"test_faulty _+\nerror\[stale-grad\].*\n  test_it\.py:15 +opt\.step\(\)", output)
     assert re.search(r"assert 1 == 2\n\n.*\n-+ Captured gradtight call -+\nerror\[stale-grad\]", output)
+    assert re.search(r"gradtight: no verdict after 6 optimizer steps; a probe failed", output)
     assert "did you mean stale-grad?" in output
     assert "test_it.py::test_note: note[wasted-grad]" in output
-    assert "audited 11 tests; 11 took optimizer steps" in output
+    assert "audited 12 tests; 12 took optimizer steps" in output
 
 
 def test_without_the_flag_nothing_is_loaded(tmp_path):

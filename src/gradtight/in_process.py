@@ -16,7 +16,7 @@ def audit() -> AbstractContextManager["Report"]:
 
     with gradtight.audit() as report:
         train()
-    assert not report.problems, report
+    assert report.verdict == "clean", report
     """
     from gradtight.report.block import audited
 

@@ -54,3 +54,14 @@ def test_bad_settings_are_refused(tmp_path, settings, words):
     (tmp_path / "pyproject.toml").write_text(settings, encoding="utf-8")
     with pytest.raises(GradtightError, match=words):
         Silencing.find(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a = " + "[" * 150 + "]" * 150, "a = " + "[" * 9000 + "]" * 9000, "a." * 200_000 + "a = 1", "#" * 2**21],
+    ids=["deep", "too deep for Python", "long key", "huge"],
+)
+def test_settings_past_a_limit_are_refused(tmp_path, text):
+    (tmp_path / "pyproject.toml").write_text(text)
+    with pytest.raises(GradtightError, match="than the limit of"):
+        Silencing.find(tmp_path)

@@ -55,3 +55,28 @@ def test_no_verdict_without_a_step_or_after_a_failure(tmp_path):
     for code, failure in (("pass", None), ("raise SystemExit(5)", "exit status 5")):
         status, report = audit(tmp_path, "--", sys.executable, "-c", code)
         assert (status, report["steps"], report["failure"]) == (3, 0, failure)
+
+
+def test_steps_gives_no_verdict_before_a_networks_first_step(tmp_path, capfd):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "net, late, teacher = (torch.nn.Linear(2, 2) for _ in range(3))\n"
+        "teacher.requires_grad_(False)\n"
+        "opt, spare, opt_late, opt_teacher = (torch.optim.SGD(n.parameters()) for n in (net, net, late, teacher))\n"
+        "late.requires_grad_(False)\n"
+        "for x in torch.randn(8, 4, 2):\n"
+        "    opt.zero_grad()\n"
+        "    (net(x) - teacher(x)).square().mean().backward()\n"
+        "    opt.step()\n"
+    )
+    status, report = audit(tmp_path, "--steps", 5, tmp_path / "train.py")
+    assert (status, report["verdict"]) == (3, "none")
+    assert "before the first step of opt_late: raise it" in report["withheld"][0]
+    assert capfd.readouterr().err.splitlines()[-1].endswith(report["withheld"][0])
+
+
+def test_an_errors_message_stays_out_of_the_report(tmp_path):
+    (tmp_path / "train.py").write_text("import sys, torch\nraise ValueError(sys.argv)")
+    status, report = audit(tmp_path, tmp_path / "train.py", "--password", "swordfish")
+    assert (status, report["failure"]) == (3, "ValueError at train.py:2")
+    assert "swordfish" not in json.dumps(report)

@@ -41,7 +41,7 @@ def rules_of(window, after_backward=lambda _: None, before_backward=lambda _: No
             if batch % window == window - 1:
                 optimizer.step()
                 after_step(parameters)
-    assert not report.unchecked
+    assert not report.withheld
     return [finding.rule for finding in report.problems]
 
 

@@ -96,7 +96,7 @@ def test_every_kind_of_child_and_of_exit_is_seen(run):
             except torch.multiprocessing.ProcessRaisedException:
                 raise ValueError("in the parent")
     """)
-    assert (outcome.returncode, outcome.problems) == (1, [])
+    assert (outcome.returncode, outcome.problems, outcome.unfinished) == (1, [], [])
     ends = [(process["steps"], process["error"]) for process in seen]
     assert ends == [(1, "in the parent"), (2, None), (2, None), (2, None), (3, "in the child")]
 
@@ -115,6 +115,7 @@ def test_steps_ends_all_ranks_quietly_whatever_the_script_catches(run, capfd):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     outcome, seen = run(source, [*torchrun, "--local-addr=127.0.0.1", "train.py"], steps=5)
     assert (outcome.returncode, outcome.stopped) == (0, True)
+    assert outcome.problems + outcome.unfinished + outcome.absent == []
     assert sorted((process["rank"], process["steps"]) for process in seen) == [(0, 5), (1, 5)]
     out, err = capfd.readouterr()
     assert "caught" not in out
@@ -172,3 +173,50 @@ def test_an_interrupt_arrives_once_and_stdin_is_the_programs(tmp_path, send):
         send(child.pid, signal.SIGINT)
         assert child.stdout.readline() == "interrupt\n"
         assert child.communicate("typed\n")[0] == "typed\nTrue False\n"
+
+
+def test_a_child_is_reached_whatever_environment_it_is_given(run):
+    Path("child.py").write_text("import os; print(os.environ['GRADTIGHT_LAUNCH'], os.environ['PYTHONPATH'])")
+    source = """
+        import os, subprocess, sys
+        child = [sys.executable, "child.py"]
+        assert os.environ["GRADTIGHT_LAUNCH"].encode() in subprocess.check_output(child, env={})
+        told = [subprocess.check_output(child, env={b"PYTHONPATH": b"mine"})]
+        os.environ.clear()
+        os.environ["PYTHONPATH"] = "mine"
+        os.system(" ".join([*child, "> told"]))
+        told += [subprocess.check_output(child), open("told", "rb").read()]
+        assert dict(os.environ) == {"PYTHONPATH": "mine"}
+        assert all(b"boot" + os.pathsep.encode() + b"mine" in line for line in told), told
+    """
+    assert run(source, prelude="")[0].returncode == 0
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="macOS does not list a process's mapped files")
+def test_torch_without_a_watcher_is_named_and_other_helpers_are_not(run):
+    Path("helper.py").write_text("import time; time.sleep(0.5)")
+    stages = f"env -i {sys.executable} helper.py; {sys.executable} -I train.py --token secret"
+    outcome, seen = run("import time; time.sleep(0.5)", ["sh", "-c", stages])
+    (problem,) = outcome.problems
+    assert (seen, "train.py` ran torch unwatched" in problem, "secret" in problem) == ([], True, False)
+
+
+def test_a_killed_or_failed_child_and_a_rank_elsewhere_are_told(run):
+    outcome, _ = run("""
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        if not os.fork():
+            train(1)
+            os.kill(os.getpid(), signal.SIGKILL)
+        os.wait()
+        if not os.fork():
+            train(1)
+            raise KeyError
+        os.wait()
+        torch.distributed.init_process_group("fake", rank=1, world_size=3, store=FakeStore())
+        train(1)
+    """)
+    assert (outcome.returncode, outcome.problems) == (0, [])
+    failed, killed = outcome.unfinished
+    assert ("failed with KeyError" in failed, "was killed" in killed) == (True, True)
+    assert "2 of 3 ranks" in outcome.absent[0]

@@ -42,6 +42,14 @@ def test_any_file_name_is_a_uri(file, line, uri):
     assert result["message"]["text"] == "a {{b}}. Fix: c."
 
 
+def test_a_fault_that_crashed_the_program_is_a_successful_analysis():
+    report = leaking_gan()
+    report.failure = "KeyError"
+    (invocation,) = run_of(report)["invocations"]
+    assert invocation["executionSuccessful"]
+    assert "KeyError" in invocation["toolExecutionNotifications"][0]["message"]["text"]
+
+
 @pytest.mark.parametrize("report", [Report(unchecked=["x"]), Report(steps=3, failure="KeyError", unchecked=["x"])])
 def test_no_verdict_is_no_success(report):
     (invocation,) = run_of(report)["invocations"]

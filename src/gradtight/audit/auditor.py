@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from gradtight.audit.ledger import Ledger
 from gradtight.audit.record import Report
-from gradtight.audit.summary import summarise
+from gradtight.audit.summary import REPORT_IT, summarise
 from gradtight.probe.observer import Observer
 
 
@@ -18,6 +18,7 @@ class Auditor:
         report = summarise(self.ledger)
         report.steps = self.observer.steps
         report.unchecked += self.observer.unchecked()
+        report.withhold(f"{failure}; {REPORT_IT}" for failure in self.observer.failures())
         if error is not None:
             headline = next(iter(str(error).splitlines()), "")[:200]
             report.failure = f"{type(error).__name__}: {headline}".removesuffix(": ")

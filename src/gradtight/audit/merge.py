@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+from gradtight.audit.faults import listed
 from gradtight.audit.record import SEVERITIES, Finding, Location, Report
 from gradtight.audit.rules import rank_drift
 from gradtight.audit.summary import distinct
@@ -24,11 +25,25 @@ def merge(outcome: Outcome) -> Report:
             findings.append(finding)
     findings += _drifts(processes)
     main.findings = sorted(distinct(findings), key=lambda finding: SEVERITIES.index(finding.severity))
-    main.unchecked = list(dict.fromkeys([*(line for r in reports for line in r.unchecked), *outcome.problems]))
+    main.unchecked = list(dict.fromkeys(line for report in reports for line in report.unchecked))
+    main.withhold([line for report in reports for line in report.withheld])
+    main.withhold([*outcome.problems, *outcome.unfinished, *outcome.absent])
+    if outcome.stopped:
+        main.withhold(_cut_short(processes))
     # Ranks take the same steps together; processes that are not ranks each take their own.
     main.steps = max(main.steps, sum(r.steps for r, p in zip(reports, processes, strict=True) if p["rank"] == 0))
     main.failure = _failure(outcome, reports)
     return main
+
+
+def _cut_short(processes: list[dict[str, Any]]) -> list[str]:
+    waiting = dict.fromkeys(name for process in processes for name in process["waiting"])
+    if not waiting:
+        return []
+    return [
+        f"--steps ended the run before the first step of {listed(waiting)}: raise it, or leave it out; "
+        "a network that is not meant to train needs no optimizer"
+    ]
 
 
 def _same_loss(key: str | None, source: Report, target: Report) -> str | None:

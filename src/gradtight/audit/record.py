@@ -1,5 +1,6 @@
 """The one record that every report is written from. It is plain data, and JSON is its stored form."""
 
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
@@ -85,6 +86,14 @@ class Report:
     optimizers: list[OptimizerSeen] = field(default_factory=list)
     losses: list[LossSeen] = field(default_factory=list)
     iteration: list[EventSeen] = field(default_factory=list)
+    withheld: list[str] = field(default_factory=list)
+    """Those of `unchecked` that rule out a clean verdict, each with its way out."""
+
+    def withhold(self, reasons: Iterable[str]) -> None:
+        for reason in reasons:
+            for lines in (self.unchecked, self.withheld):
+                if reason not in lines:
+                    lines.append(reason)
 
     @property
     def problems(self) -> list[Finding]:
@@ -95,7 +104,7 @@ class Report:
     def verdict(self) -> Literal["clean", "faulty", "none"]:
         if self.problems:
             return "faulty"
-        return "clean" if self.steps and self.failure is None else "none"
+        return "clean" if self.steps and self.failure is None and not self.withheld else "none"
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": FORMAT, "verdict": self.verdict, **asdict(self)}
@@ -110,6 +119,7 @@ class Report:
                 Finding(**{**f, "locations": [Location(**place) for place in f["locations"]]}) for f in data["findings"]
             ],
             unchecked=data["unchecked"],
+            withheld=data.get("withheld", []),
             failure=data["failure"],
             silenced=data["silenced"],
             optimizers=[OptimizerSeen(**seen) for seen in data["optimizers"]],

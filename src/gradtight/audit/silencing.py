@@ -14,6 +14,12 @@ from gradtight.errors import GradtightError
 
 _COMMENT = re.compile(r"#\s*gradtight:\s*ignore(?:\[([^\]]*)\]|(?![\w\[-]))")
 
+# The largest projects' files have about 100 KiB, and under ten levels.
+LARGEST_BYTES = 1 << 20
+DEEPEST = 100
+# tomllib's time and memory grow with the square of a dotted key's length.
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{DEEPEST}}}""")
+
 
 @dataclass(frozen=True)
 class Silencing:
@@ -28,10 +34,8 @@ class Silencing:
         path = next((p for f in (folder, *folder.parents) if (p := f / "pyproject.toml").is_file()), None)
         if path is None:
             return cls(folder)
-        try:
-            settings = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("gradtight", {})
-        except (OSError, ValueError) as error:
-            raise GradtightError(f"cannot read {path}: {error}") from error
+        tools = _read(path).get("tool")
+        settings = tools.get("gradtight", {}) if isinstance(tools, dict) else {}
         per_file = settings.get("per-file-ignores", {}) if isinstance(settings, dict) else None
         if not isinstance(per_file, dict) or settings.keys() - {"ignore", "per-file-ignores"}:
             raise GradtightError(
@@ -58,6 +62,30 @@ class Silencing:
             if any(finding.rule in rules and fnmatch(name, glob) for glob, rules in self.per_file.items()):
                 return True
         return finding.rule in self.ignore
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        if path.stat().st_size > LARGEST_BYTES:
+            raise GradtightError(f"cannot read {path}: it is larger than the limit of {LARGEST_BYTES >> 20} MiB")
+        text = path.read_text(encoding="utf-8-sig")
+        if not _LONG_KEY.search(text):
+            content = tomllib.loads(text)
+            if _is_shallow(content):
+                return content
+    except (OSError, ValueError) as error:
+        raise GradtightError(f"cannot read {path}: {error}") from error
+    except RecursionError:
+        pass
+    raise GradtightError(f"cannot read {path}: it is nested deeper than the limit of {DEEPEST} levels")
+
+
+def _is_shallow(content: dict[str, Any]) -> bool:
+    level: list[Any] = [content]
+    for _ in range(DEEPEST + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level]
+        level = [part for parts in containers for part in parts if isinstance(part, dict | list)]
+    return not level
 
 
 def _rules(names: Any, path: Path) -> frozenset[str]:

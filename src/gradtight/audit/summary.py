@@ -4,15 +4,19 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from pathlib import Path
 
-from gradtight.audit.faults import Fault, natural, networks
-from gradtight.audit.history import Course, Loss
+from gradtight.audit.faults import Fault, listed, named, natural, networks
+from gradtight.audit.history import Course, History, Loss
 from gradtight.audit.judge import judge
 from gradtight.audit.ledger import Ledger
 from gradtight.audit.places import locate, locations
 from gradtight.audit.record import EventSeen, Finding, LossSeen, OptimizerSeen, Report
 from gradtight.probe.events import Opt
+from gradtight.probe.sites import Site
 
+REPORT_IT = "that is a bug in gradtight: please report it, with your version of torch"
+_PACKAGE = Path(__file__).parent.parent
 _MOST_SHOWN = 64
 _MOST_REMAKES = 3
 _LONGEST_ITERATION = 200
@@ -21,7 +25,8 @@ _LONGEST_ITERATION = 200
 def summarise(ledger: Ledger) -> Report:
     history = ledger.history
     _tell_apart(list(history.losses.values())[:_MOST_SHOWN])
-    faults, unchecked = judge(history)
+    faults, failed_rules = judge(history)
+    unchecked = _done_by_hand(history)
     if history.overflowed:
         unchecked.append("optimizers, parameters or patterns beyond the first few thousand, or long let go of")
     active = dict.fromkeys([*_without_remakes(history.courses), *(fault.opt for fault in faults if fault.opt)])
@@ -30,7 +35,7 @@ def summarise(ledger: Ledger) -> Report:
     ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
     if dozed := sum(course.unexamined for course in history.courses.values()):
         unchecked.append(f"{dozed:,} steps that repeated a known pattern, except for changes of that pattern")
-    return Report(
+    report = Report(
         findings=distinct(_finding(fault, ids, dozed > 0) for fault in faults),
         unchecked=unchecked,
         optimizers=[_optimizer(opt, history.course(opt)) for opt in active],
@@ -40,6 +45,25 @@ def summarise(ledger: Ledger) -> Report:
             for kind, site, opts, loss in ledger.timeline.iteration()[:_LONGEST_ITERATION]
         ],
     )
+    report.withhold(f"{rule}; {REPORT_IT}" for rule in failed_rules)
+    return report
+
+
+def _done_by_hand(history: History) -> list[str]:
+    # An Updater also assigns `.grad`, but only what its own backward gave.
+    mixes = (mix for mix in history.mixes.values() if not _by_an_updater(mix.site))
+    assigned = {mix.opt.name.partition("#")[0] for mix in mixes if any(part.loss is None for part in mix.params)}
+    moved = {param for params in history.orphans.values() for param in params if history.by_hand(param)}
+    lines = []
+    if assigned:
+        lines.append(f"the gradient that the program assigns for {listed(sorted(assigned, key=natural))}")
+    if moved:
+        lines.append(f"the updates of {named(moved)}, which no optimizer makes")
+    return lines
+
+
+def _by_an_updater(site: Site) -> bool:
+    return any(Path(line.file).is_relative_to(_PACKAGE) for line in site.lines)
 
 
 def _tell_apart(losses: list[Loss]) -> None:

@@ -1,13 +1,17 @@
 """The audit in each process of a launched program. It leaves a file for `merge` to read."""
 
 import json
+import traceback
 from dataclasses import asdict
+from pathlib import Path
+
+import torch
 
 from gradtight.audit.auditor import Auditor
 from gradtight.audit.places import locate
 from gradtight.audit.rules.rank_drift import Replica
 from gradtight.probe.process import Process
-from gradtight.probe.sites import call_site
+from gradtight.probe.sites import author_of, call_site
 
 
 class _Watcher:
@@ -32,10 +36,15 @@ class _Watcher:
 
     def _save(self, error: BaseException | None, complete: bool) -> None:
         observer = self._auditor.observer
-        if not (observer.steps or self._auditor.ledger.history.losses or error):
+        waiting = [] if complete else observer.yet_to_step()
+        if not (observer.steps or self._auditor.ledger.history.losses or error or waiting or observer.failures()):
             return
+        report = self._auditor.report(error, complete)
+        if error is not None and not _raised_by_autograd(error):
+            report.failure = _without_message(error)
         content = {
-            "report": self._auditor.report(error, complete).to_dict(),
+            "report": report.to_dict(),
+            "waiting": waiting,
             "rank": self._process.rank,
             "job": observer.replicas.job,
             "replicas": [asdict(replica) for replica in self._replicas()],
@@ -64,6 +73,19 @@ class _Watcher:
                 )
             )
         return found
+
+
+def _without_message(error: BaseException) -> str:
+    """A message may quote a token, a URL or a command line, and CI masks those in its log but not in a report."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if author_of(frame.filename) == "user"]
+    place = f" at {Path(frames[-1].filename).name}:{frames[-1].lineno}" if frames else ""
+    return type(error).__name__ + place
+
+
+def _raised_by_autograd(error: BaseException) -> bool:
+    """Its messages speak of tensors alone, and are what a finding explains."""
+    frames = traceback.extract_tb(error.__traceback__)
+    return bool(frames) and Path(frames[-1].filename).is_relative_to(Path(torch.autograd.__file__).parent)
 
 
 def start(process: Process) -> _Watcher:

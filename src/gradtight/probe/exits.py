@@ -64,7 +64,7 @@ class Exits:
         bootstrap = BaseProcess._bootstrap  # type: ignore[attr-defined]
 
         def _bootstrap(child: Any, *args: Any, **kwargs: Any) -> Any:
-            if _loads_data(child):
+            if loads_data(child):
                 self._abandon()
             else:
                 child.run = self._finishing_on_error(child.run)
@@ -90,7 +90,7 @@ def _cause(error: BaseException | None) -> BaseException | None:
     return error
 
 
-def _loads_data(child: BaseProcess) -> bool:
+def loads_data(child: BaseProcess) -> bool:
     # `get_worker_info` is only set later, once the worker is running the user's code.
     module = getattr(getattr(child, "_target", None), "__module__", None)
     return str(module).startswith("torch.utils.data.")

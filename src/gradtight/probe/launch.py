@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gradtight.errors import GradtightError
+from gradtight.probe.census import Census
 from gradtight.probe.relay import SignalRelay
 from gradtight.probe.stopping import wait_or_stop
 
@@ -26,7 +27,11 @@ class Outcome:
     outputs: list[Path]
     """The files that watchers wrote, from the oldest process to the youngest."""
     problems: list[str]
-    """Why some process was not watched, or not to its end."""
+    """Why some process was not watched, or its watcher failed."""
+    unfinished: list[str]
+    """How processes that took steps failed or vanished, where the command's status does not tell of it."""
+    absent: list[str]
+    """A sentence for each job that trained with ranks that were not under this command."""
 
 
 def launch(
@@ -44,18 +49,46 @@ def launch(
     """
     plan = {"watcher": watcher, "steps": steps, "settings": dict(settings or {})}
     (folder / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
+    census = Census(folder)
     with SignalRelay() as relay:
         child = relay.child = _start(command, folder)
-        stopped = steps is not None and wait_or_stop(child, folder)
+        stopped = wait_or_stop(child, folder, lambda: census.look(child.pid))
         returncode = child.wait()
-    problems = (path.read_text(encoding="utf-8").splitlines() for path in sorted(folder.glob("*.problem")))
+    problems = [line for lines in _told(folder, "problem").values() for line in lines]
     return Outcome(
         returncode=0 if stopped else returncode,
         stopped=stopped,
         interrupted=relay.interrupted,
         outputs=sorted(folder.glob("*.output")),
-        problems=list(dict.fromkeys(line for lines in problems for line in lines)),
+        problems=list(dict.fromkeys(problems + census.problems())),
+        unfinished=[] if returncode and not stopped else _unfinished(folder),
+        absent=_absent(folder),
     )
+
+
+def _told(folder: Path, kind: str) -> dict[str, list[str]]:
+    """The lines that `Process` has written, by process id."""
+    return {path.stem: path.read_text(encoding="utf-8").splitlines() for path in sorted(folder.glob(f"*.{kind}"))}
+
+
+def _unfinished(folder: Path) -> list[str]:
+    """The command's own status hides these, as in `python train.py | tee log`."""
+    ends = _told(folder, "finished")
+    errors = dict.fromkeys(error for lines in ends.values() for error in lines if error)
+    sentences = [f"a training process failed with {error}: see its traceback" for error in errors]
+    if any(len(begun) > len(ends.get(pid, [])) for pid, begun in _told(folder, "training").items()):
+        sentences.append("a training process was killed or outlived the command: wait for it, or end it by SIGTERM")
+    return sentences
+
+
+def _absent(folder: Path) -> list[str]:
+    present = {line for lines in _told(folder, "joined").values() for line in lines}
+    sizes = {int(size) for lines in _told(folder, "training").values() for size in lines}
+    sentences = []
+    for size in sorted(sizes - {1}):
+        if missing := sum(f"{rank} of {size}" not in present for rank in range(size)):
+            sentences.append(f"{missing} of {size} ranks ran out of sight: start all ranks under this one command")
+    return sentences
 
 
 def _start(command: Sequence[str], folder: Path) -> subprocess.Popen[bytes]:

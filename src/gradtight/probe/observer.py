@@ -4,6 +4,7 @@ import gc
 import traceback
 from collections.abc import Callable
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
@@ -40,6 +41,7 @@ class Observer:
         self._sink = sink
         self._stepped = stepped
         self._errors: dict[str, str] = {}
+        self._made_trainable: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
         emit = self._emit
         hooks = self._hooks = Hooks(self._failed)
         registry = self._registry = Registry(Origins(hooks, lambda: self._closeup.depth.inside), emit)
@@ -70,8 +72,26 @@ class Observer:
         return [
             *(f"the inside of the compiled call at {place}" for place in sorted(compiled)),
             *([_SHARDED] if self.replicas.sharded else []),
-            *(f"a probe failed, so findings may be missing: {error}" for error in self._errors.values()),
         ]
+
+    def failures(self) -> list[str]:
+        return [f"a probe failed, so findings may be missing: {error}" for error in self._errors.values()]
+
+    def yet_to_step(self) -> list[str]:
+        """The optimizers that hold trainable parameters which no optimizer has stepped on.
+
+        A network that has been frozen since its optimizer was made counts, as a GAN freezes its two by turns.
+        """
+        self._registry.refresh()
+        owners = list(self._registry.owners.values())
+        trained = {slot for owner in owners if owner.steps for slot in owner.slots}
+        names = []
+        for owner in owners:
+            rest = [slot.tensor() for slot in owner.slots if slot not in trained]
+            was_trainable = id(owner.optimizer()) in self._made_trainable
+            if rest and (was_trainable or any(tensor is not None and tensor.requires_grad for tensor in rest)):
+                names.append(owner.opt.name)
+        return names
 
     def _adopt(self) -> None:
         things = gc.get_objects()
@@ -86,6 +106,9 @@ class Observer:
     def _optimizer_made(self, optimizer: Optimizer, _: object, error: BaseException | None) -> None:
         if error is None:
             self._registry.expect(optimizer, call_site())
+            groups = vars(optimizer).get("param_groups", [])
+            if any(parameter.requires_grad for group in groups for parameter in group["params"]):
+                self._made_trainable[id(optimizer)] = optimizer
             if not self.steps and len(self._registry.early) < _SEARCHES:
                 self._registry.early.append(Names())
             self._closeup.tracer.guard_compiler()

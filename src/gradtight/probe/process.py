@@ -38,6 +38,7 @@ class Process:
         self._exits = Exits(self._finish, self._abandon)
         self._begin()
         self._exits.install()
+        self._follow_process_groups()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
 
@@ -45,8 +46,8 @@ class Process:
         """Note that an optimizer step has ended. At the launcher's limit, this does not return."""
         self._steps += 1
         self.place()
-        if self._steps == 1 and self._limit is not None:
-            self._tell("training", "")
+        if self._steps == 1:
+            self._tell("training", f"{self.world_size}\n")
         if self._steps == self._limit:
             self._stop()
 
@@ -56,6 +57,21 @@ class Process:
         if distributed.is_available() and distributed.is_initialized():
             self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
         return self.rank, self.world_size
+
+    def _follow_process_groups(self) -> None:
+        """The launcher counts a job's ranks, and one of them may only evaluate."""
+        distributed = sys.modules["torch"].distributed
+        if not distributed.is_available():
+            return
+        # Private: every alias of `init_process_group` ends in this function, and so does a device mesh.
+        update = distributed.distributed_c10d._update_default_pg
+
+        def _update_default_pg(group: Any) -> None:
+            update(group)
+            if group is not None:
+                self._tell("joined", f"{group.rank()} of {group.size()}\n")
+
+        distributed.distributed_c10d._update_default_pg = _update_default_pg
 
     def _begin(self) -> None:
         self.output = self._folder / f"{time.time_ns()}-{os.getpid()}.output"
@@ -77,6 +93,8 @@ class Process:
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
             self._attempt("finish", lambda: watcher.finish(error))
+            if self._steps:
+                self._tell("finished", f"{type(error).__name__ if error else ''}\n")
 
     def _stop(self) -> NoReturn:
         # An exception could be swallowed, or reach a handler that saves this short run over a real

@@ -16,11 +16,12 @@ TERMINATE_SECONDS = 5
 SHOW_CURSOR = "\x1b[?25h"
 
 
-def wait_or_stop(child: subprocess.Popen[bytes], folder: Path) -> bool:
+def wait_or_stop(child: subprocess.Popen[bytes], folder: Path, meanwhile: Callable[[], object]) -> bool:
     """Wait until `child` ends by itself (False), or end it when its watchers have stopped (True)."""
     while not _pids(folder, "stopped"):
         if child.poll() is not None:
             return False
+        meanwhile()
         time.sleep(POLL_SECONDS)
     _wait_until(lambda: _all_arrived(folder), STRAGGLER_SECONDS)
     _end_tree(child.pid, _pids(folder, "stopped"), _pids(folder, "training"))

@@ -7,6 +7,7 @@ from pathlib import Path
 from gradtight.audit.auditor import Auditor
 from gradtight.audit.record import Report
 from gradtight.audit.silencing import Silencing
+from gradtight.probe.others import OtherProcesses
 from gradtight.report import terminal
 
 
@@ -27,10 +28,13 @@ def audited(silencing: Silencing | None = None) -> Iterator[Report]:
     silencing = silencing or Silencing.find(Path.cwd())
     report = BlockReport()
     auditor = Auditor()
+    others = OtherProcesses()
 
     def finish(error: BaseException | None) -> None:
+        others.close()
         auditor.observer.close()
         vars(report).update(vars(auditor.report(error, complete=True)))
+        report.unchecked += others.unchecked()
         silencing.apply(report)
 
     try:

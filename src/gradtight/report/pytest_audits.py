@@ -43,7 +43,7 @@ class Audits:
         report, stack = item.stash[_AUDIT]
         with _beside_a_failure(item, report), stack:
             yield
-        if report.problems:
+        if report.problems or report.withheld:
             pytest.fail(terminal.render(report), pytrace=False)
         return None
 

@@ -32,9 +32,14 @@ def _rule(name: str) -> dict[str, Any]:
 
 
 def _invocation(report: Report) -> dict[str, Any]:
-    """Without this, a program that crashed at once would look like one without faults."""
-    successful = report.verdict != "none" and report.failure is None
+    """Without this, a program that crashed at once would look like one without faults.
+
+    Code scanning takes no result from an unsuccessful run, so a run with a fault succeeds even if it crashed.
+    """
+    successful = report.verdict != "none"
     notices = [] if successful else [("error", terminal.verdict(report))]
+    if successful and report.failure:
+        notices.append(("warning", f"the program failed: {report.failure}"))
     notices += [("warning", f"unchecked: {line}") for line in report.unchecked]
     return {
         "executionSuccessful": successful,

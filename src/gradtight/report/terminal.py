@@ -13,7 +13,8 @@ VERDICT_STYLES = {"faulty": "error", "clean": "clean", "none": "warning"}
 def render(report: Report, colour: bool = False) -> str:
     ending = [plain(_optimizer(seen, report.losses)) for seen in report.optimizers[:_MOST_OPTIMIZERS]]
     ending += ["and more optimizers"] if len(report.optimizers) > _MOST_OPTIMIZERS else []
-    ending += [plain(f"unchecked: {line}") for line in report.unchecked]
+    in_the_verdict = report.withheld if report.verdict == "none" else []
+    ending += [plain(f"unchecked: {line}") for line in report.unchecked if line not in in_the_verdict]
     ending.append(paint(f"gradtight: {verdict(report)}", VERDICT_STYLES[report.verdict], colour))
     blocks = [*(_finding(finding, colour) for finding in report.findings), ending]
     return "\n\n".join("\n".join(block) for block in blocks) + "\n"
@@ -29,9 +30,9 @@ def verdict(report: Report) -> str:
         return f"{', '.join(found)} in {steps}{failure}"
     extra = f" ({', '.join(found)})" if found else ""
     if report.verdict == "clean":
-        return f"no faults in {steps}{extra}"
+        return f"no faults in what was seen of {steps}{extra}" if report.unchecked else f"no faults in {steps}{extra}"
     reason = f" after {steps}" if report.steps else ": no optimizer step was seen"
-    return f"no verdict{reason}{extra}{failure}"
+    return f"no verdict{reason}{extra}{failure}" + "".join(f"; {line}" for line in report.withheld)
 
 
 def _finding(finding: Finding, colour: bool) -> list[str]:
