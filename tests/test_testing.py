@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from gradtight.diff.recorder import record
 from gradtight.errors import GradtightWarning
 from gradtight.testing import assert_same_training
 from tests.diff.runs import gan, regression
@@ -18,7 +19,14 @@ def test_runs_that_do_not_train_fail():
         assert_same_training(list, list)
 
 
-def test_what_was_not_compared_is_a_warning():
+def test_runs_without_a_verdict_fail(tmp_path):
+    record(gan(), path := tmp_path / "trace")
+    path.write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(AssertionError, match=r"(?s)could not be compared.*cut off"):
+        assert_same_training(gan(), path)
+
+
+def test_a_call_without_effect_in_one_run_is_a_warning():
     def validate(model):
         model(torch.ones(2, 8))
 

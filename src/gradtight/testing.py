@@ -40,10 +40,13 @@ def compare_training(run_a: Run, run_b: Run, rtol: float = 0) -> Comparison:
 def assert_same_training(run_a: Run, run_b: Run, rtol: float = 0) -> None:
     """Fail with the explanation of `compare_training` if the two runs train differently.
 
-    If they agree but some part of them could not be compared, a `GradtightWarning` says which.
+    It also fails where there is no verdict. A `GradtightWarning` lists what else is unchecked, such as a
+    validation in one run only, where every step's gradients and weights were compared and agree.
     """
     __tracebackhide__ = True
     comparison = compare_training(run_a, run_b, rtol)
+    if comparison.verdict == "none":
+        raise AssertionError(f"the runs could not be compared in full\n{comparison}")
     if not comparison.same:
         raise AssertionError(f"the runs train differently\n{comparison}")
     if comparison.unchecked:

@@ -33,6 +33,8 @@ def contents():
         (f"--json {'a' * 300} train.py", "cannot write"),
         ("--html train.py config.yaml", "train.py is a Python script"),
         ("--json link.yaml train.py config.yaml", "named in the program's command"),
+        ("--json config.yaml train.py", "is not a report"),
+        ("--html link.yaml train.py --config=config.yaml", "is not a report"),
         ("--json out --html ./out train.py", "also given to --json"),
     ],
 )
@@ -52,14 +54,36 @@ def test_a_failed_program_that_deletes_the_folder_still_gets_its_reports():
     assert "exit status 7" in Path("out/a.html").read_text("utf-8")
 
 
+def test_each_kind_of_report_replaces_its_older_self_but_not_what_the_program_wrote():
+    reports = ["--json", "r.json", "--html", "r.html", "--sarif", "r.sarif", "--", sys.executable, "-c"]
+    for status in (4, 5):
+        assert main(["audit", *reports, f"exit({status})"]) == 3
+        assert all(f"exit status {status}" in Path(name).read_text("utf-8") for name in reports[1:6:2])
+        assert main(["diff", TRACE, TRACE, "--json", "d.json", "--html", "d.html"]) == 0
+    assert main(["audit", *reports, "print('results', file=open('r.json', 'w')); exit(6)"]) == 2
+    assert Path("r.json").read_text() == "results\n"
+    assert "exit status 6" in Path("r.sarif").read_text("utf-8")
+
+
+def test_standard_output_is_added_to_where_it_is_a_file():
+    Path("log").write_text("earlier\n")
+    with Path("log").open("a") as log:
+        command = [sys.executable, "-m", "gradtight", "diff", TRACE, TRACE, "--json", "/dev/stdout"]
+        subprocess.run(command, stdout=log, check=True)
+    text = Path("log").read_text()
+    assert text.startswith("earlier\n")
+    assert json.loads(text[text.index("{") :])["same"]
+
+
 def test_a_link_is_written_through():
+    Path("config.yaml").write_text("")
     assert main(["diff", TRACE, TRACE, "--json", "link.yaml", "--html", "diff.html"]) == 0
     assert json.loads(Path("config.yaml").read_text())["same"]
     assert "bit for bit" in Path("diff.html").read_text("utf-8")
 
 
 def test_a_write_that_fails_keeps_the_old_report():
-    Path("old.html").write_text("old")
+    main(["diff", TRACE, TRACE, "--html", "old.html"])
     before = contents()
     result = subprocess.run(
         [sys.executable, "-B", "-m", "gradtight", "diff", TRACE, TRACE, "--html", "old.html"],

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from gradtight.cli.main import main
+from gradtight.diff.trace import open_trace
 
 SCRIPT = """
 import os, signal, sys, torch
@@ -55,6 +56,25 @@ def test_from_scripts_to_a_report(capfd):
     assert main(["diff", "a.trace", "killed.trace"]) == 1
     assert "b is cut off after 4 steps" in capfd.readouterr().out
     assert main(["diff", "a.trace", "killed.trace", "--steps", "4"]) == 0
+    assert main(["diff", "killed.trace", "killed.trace", "--json", "diff.json"]) == 3
+    assert "no verdict: 4 steps agree bit for bit, but" in capfd.readouterr().out
+    report = json.loads(Path("diff.json").read_text())
+    assert (report["same"], report["verdict"], len(report["withheld"])) == (False, "none", 2)
+
+
+def test_an_older_trace_is_replaced_only_by_a_whole_one(capfd):
+    old = Path(FIXTURE).read_bytes()
+    Path("a.trace").write_bytes(old)
+    Path("crash.py").write_text(SCRIPT + "    assert step < 2")
+    assert main(["record", "--out", "a.trace", "--", sys.executable, "-c", "import nothing_of_the_kind"]) == 3
+    assert [path.name for path in Path().glob("a.*")] == ["a.trace"]
+    assert main(["record", "--out", "a.trace", "crash.py"]) == 3
+    assert "a.trace is still the older trace" in capfd.readouterr().err
+    assert Path("a.trace").read_bytes() == old
+    assert main(["diff", "a.trace.partial", "a.trace.partial"]) == 3
+    assert main(["record", "--out", "a.trace", "--steps", "2", "crash.py"]) == 0
+    assert [path.name for path in Path().glob("a.*")] == ["a.trace"]
+    assert open_trace(Path("a.trace")).steps == 2
 
 
 def test_a_program_that_fails_or_takes_no_step_is_no_success(capfd):
@@ -86,5 +106,5 @@ def test_wrong_usage_gets_one_line_and_loses_nothing(capfd, arguments, words):
 
 
 def test_diff_does_not_import_torch():
-    code = f"import sys; from gradtight.cli.main import main; main(['diff', {FIXTURE!r}, {FIXTURE!r}])"
-    subprocess.run([sys.executable, "-c", f"{code}; assert 'torch' not in sys.modules"], check=True)
+    code = f"import sys; from gradtight.cli.main import main; status = main(['diff', *[{FIXTURE!r}] * 2])"
+    subprocess.run([sys.executable, "-c", f"{code}; assert (status, 'torch' in sys.modules) == (0, False)"], check=True)

@@ -53,8 +53,8 @@ def traces(tmp_path_factory):
         frames.create(folder / kind)
     record_rank(folder, ["single"])
     on_ranks(2, record_rank, folder, KINDS)
-    for path in folder.iterdir():
-        trace.close(path)
+    for kind in ("single", *KINDS):
+        trace.close(folder / kind)
     return folder
 
 

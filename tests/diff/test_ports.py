@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from lightning.pytorch.plugins import MixedPrecision
 from torch.utils.data import DataLoader
 
+import gradtight as gt
 from tests.diff.runs import batches, network
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -110,6 +111,21 @@ def test_manual_backward_is_backward_until_there_is_a_scaler(diff):
     first = diff(lambda: half(True), lambda: half(False)).first
     assert (first.step, first.stage, first.optimizer, first.factor) == (1, "gradient", "opt_g", 1 / 1024)
     assert first.locations[0].source == "loss.backward()"
+
+
+def test_an_updater_under_a_frameworks_scaler_is_not_said_to_clip_before_unscaling(diff):
+    def port(limit):
+        torch.manual_seed(0)
+        scaler = torch.amp.GradScaler("cpu", init_scale=1024.0)
+        fabric = L.Fabric(accelerator="cpu", plugins=[L.fabric.plugins.MixedPrecision("16-mixed", "cpu", scaler)])
+        net = network(8, 24, 3)
+        updater = gt.Updater(fabric.setup_optimizers(torch.optim.AdamW(net.parameters(), lr=0.01)), clip_norm=limit)
+        for x, y in batches():
+            updater.minimize(F.mse_loss(net(x), y))
+
+    assert diff(lambda: raw(clip=0.1), lambda: port(0.1), rtol=1e-5).same
+    message = diff(lambda: raw(clip=0.1), lambda: port(0.05)).first.message
+    assert message.endswith("clipped at 0.1 in a and clipped at 0.05 in b")
 
 
 def test_accelerate_with_accumulation(diff):

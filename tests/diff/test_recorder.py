@@ -1,3 +1,4 @@
+import functools
 import gc
 import weakref
 
@@ -135,6 +136,49 @@ def test_an_updater_lines_up_with_plain_amp_through_a_skip(diff):
     assert (comparison.first, comparison.unchecked) == (None, [])
 
 
+@pytest.mark.parametrize("with_scaler", [False, True])
+@pytest.mark.parametrize("kind", ["norm", "value"])
+def test_an_updaters_clipping_reads_as_a_plain_loops(diff, kind, with_scaler):
+    def by_hand(limit):
+        def step(loss, optimizer, scaler):
+            scaler.scale(loss()).backward()
+            scaler.unscale_(optimizer)
+            getattr(nn.utils, f"clip_grad_{kind}_")(optimizer.param_groups[0]["params"], limit)
+            scaler.step(optimizer)
+            scaler.update()
+
+        return loop(step)
+
+    def ported(limit):
+        @functools.cache
+        def updater(optimizer, scaler):
+            return gt.Updater(optimizer, scaler=scaler if with_scaler else None, **{f"clip_{kind}": limit})
+
+        return loop(lambda loss, *rest: updater(*rest).minimize(loss()))
+
+    comparison = diff(by_hand(0.02), ported(0.02))
+    assert (comparison.same, comparison.unchecked) == (True, [])
+    message = diff(by_hand(0.02), ported(0.01)).first.message
+    assert message == diff(by_hand(0.02), by_hand(0.01)).first.message
+    assert message.endswith("clipped at 0.02 in a and clipped at 0.01 in b")
+
+
+def test_an_accumulation_may_weigh_its_losses_or_its_gradients(diff):
+    def accumulating(early, late):
+        def step(loss, optimizer, _):
+            for _ in range(2):
+                (loss() * early).backward()
+            for parameter in optimizer.param_groups[0]["params"]:
+                parameter.grad *= late
+            optimizer.step()
+
+        return loop(step)
+
+    comparison = diff(accumulating(0.5, 1), accumulating(1, 0.5))
+    assert (comparison.same, comparison.unchecked) == (True, [])
+    assert diff(accumulating(0.5, 1), accumulating(1, 1)).first.stage == "loss"
+
+
 def test_a_backward_that_misses_the_scaler_is_named_with_its_line(diff):
     def unscaled(loss, optimizer, scaler):
         scaler.scale(torch.zeros(()))
@@ -221,4 +265,6 @@ def test_a_compiled_step_is_recorded_or_else_unchecked(diff):
     comparison = diff(loop(plain), loop(compiled), rtol=rtol)
     assert (comparison.first, comparison.unchecked) == (None, [])
     hidden = loop(beside_another, Unbroken)
-    assert "compiled into a larger graph" in diff(hidden, hidden).unchecked[0]
+    comparison = diff(hidden, hidden)
+    assert comparison.verdict == "none"
+    assert "compiled into a larger graph" in comparison.withheld[0]

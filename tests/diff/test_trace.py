@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from gradtight.diff import frames
+from gradtight.diff import frames, trace
 from gradtight.diff.compare import compare
-from gradtight.diff.recorder import record
+from gradtight.diff.recorder import Recorder, record
 from gradtight.errors import GradtightError
 
 FIXTURE = Path(__file__).parent / "fixtures" / "format-1.trace"
@@ -46,7 +46,8 @@ def test_a_trace_cut_anywhere_is_compared_up_to_the_cut(copy):
         steps = comparison.steps["compared"]
         reached.append(steps)
         assert "b, which is cut off" in comparison.unchecked[-1]
-        assert comparison.same if steps == 3 else (comparison.first.step, comparison.first.stage) == (steps, "schedule")
+        assert comparison.verdict == ("none" if steps == 3 else "different")
+        assert steps == 3 or (comparison.first.step, comparison.first.stage) == (steps, "schedule")
     assert reached == sorted(reached)
     assert set(reached) == {0, 1, 2, 3}
 
@@ -74,6 +75,34 @@ def test_another_file_is_named_for_what_it_is(copy, content, words):
     copy.write_bytes(content)
     with pytest.raises(GradtightError, match=words):
         compare(FIXTURE, copy)
+
+
+@pytest.mark.parametrize("depth", [200, 1_000_000])
+def test_deep_json_is_refused_with_the_limit(copy, depth):
+    frames.append(copy, frames.Frame(frames.Kind.END, 0, b"[" * depth + b"]" * depth))
+    with pytest.raises(GradtightError, match="limit of 100 levels"):
+        compare(FIXTURE, copy)
+
+
+def test_a_huge_frame_is_refused_unread(copy, monkeypatch):
+    monkeypatch.setattr(frames, "LARGEST_FRAME_BYTES", 10)
+    with pytest.raises(GradtightError, match="larger than the limit"):
+        compare(FIXTURE, copy)
+
+
+def test_each_process_has_a_file_of_its_own_until_the_trace_is_closed(tmp_path):
+    trace.create(path := tmp_path / "trace")
+    for _ in range(3):
+        recorder = Recorder(path)
+        exact_run()
+        recorder.finish()
+    files = {job[0].path for job in trace.open_trace(path).jobs}
+    assert (len(files), trace.open_trace(path).steps) == (3, 9)
+    for file in files:  # as if each were killed in its last write
+        file.write_bytes(file.read_bytes()[:-5])
+    trace.close(path, ending="failed")
+    assert list(tmp_path.iterdir()) == [path]
+    assert [len(list(job[0].steps())) for job in trace.open_trace(path).jobs] == [2, 2, 2]
 
 
 def test_only_a_trace_is_overwritten(copy, tmp_path):

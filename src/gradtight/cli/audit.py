@@ -18,7 +18,7 @@ def add_to(commands: Any) -> None:
         "audit",
         help="find silent gradient faults in any training script",
         description="Run a training program unchanged, and report which loss fed which optimizer wrongly.",
-        epilog="exit status: 0 clean; 1 errors or warnings; 2 wrong usage; 3 the program failed or never stepped",
+        epilog="exit status: 0 clean; 1 errors or warnings; 2 wrong usage; 3 no verdict",
     )
     outputs.add_to(parser, "json", "html", "sarif")
     program.add_to(parser)
@@ -43,6 +43,5 @@ def run(options: argparse.Namespace) -> int:
     # Standard output is the program's own.
     outputs.show("\n" + terminal.render(report, wants_colour(sys.stderr)).rstrip(), sys.stderr)
     writers: dict[str, Callable[[Report], str]] = {"json": json_file.render, "sarif": sarif.render, "html": pages.audit}
-    for kind, path in paths.items():
-        outputs.write(path, writers[kind](report))
+    outputs.write_all({path: writers[kind](report) for kind, path in paths.items()})
     return EXIT_CODES[report.verdict]

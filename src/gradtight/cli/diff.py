@@ -12,13 +12,15 @@ from gradtight.report.diff_json import diff_json
 from gradtight.report.diff_text import diff_text
 from gradtight.report.style import wants_colour
 
+EXIT_CODES = {"same": 0, "different": 1, "none": 3}
+
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "diff",
         help="find the first step and tensor at which two traces differ",
         description="Compare two traces that `gradtight record` wrote, and explain their first difference.",
-        epilog="exit status: 0 same; 1 different; 2 an unreadable trace, or wrong usage.",
+        epilog="exit status: 0 same; 1 different; 2 an unreadable trace, or wrong usage; 3 no verdict.",
     )
     parser.add_argument("a", type=Path, help="the trace of the first run")
     parser.add_argument("b", type=Path, help="the trace of the second run")
@@ -41,6 +43,6 @@ def run(options: argparse.Namespace) -> int:
     comparison = compare(options.a, options.b, rtol=options.rtol, steps=options.steps)
     names = str(options.a), str(options.b)
     outputs.show(diff_text(comparison, *names, wants_colour(sys.stdout)), sys.stdout)
-    for kind, path in paths.items():
-        outputs.write(path, diff_json(comparison) if kind == "json" else pages.diff(comparison, *names))
-    return 0 if comparison.same else 1
+    writers = {"json": lambda: diff_json(comparison), "html": lambda: pages.diff(comparison, *names)}
+    outputs.write_all({path: writers[kind]() for kind, path in paths.items()})
+    return EXIT_CODES[comparison.verdict]

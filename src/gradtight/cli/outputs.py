@@ -1,7 +1,9 @@
-"""Where reports go. A path is checked before the work, and a file is replaced only whole."""
+"""Where reports go. A path is checked before the work, and only an older report is replaced, by a whole one."""
 
 import argparse
 import os
+import re
+import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +12,15 @@ from typing import TextIO
 from gradtight.errors import GradtightError
 
 _KINDS = {"json": "JSON", "html": "one self-contained page", "sarif": "SARIF 2.1.0, for code scanning"}
+# How each kind of report begins, in every version: the audit's and the diff's JSON, SARIF, and a page.
+_OUR_BEGINNING = re.compile(
+    rb'\s*\{\s*"format":\s*\d+,\s*("verdict":\s*"\w+",\s*"steps"|"same":\s*\w+,\s*"rtol"):'
+    rb'|\s*\{\s*"\$schema":[^{]*\{\s*"tool":\s*\{\s*"driver":\s*\{\s*"name":\s*"gradtight"'
+    rb'|\s*<!doctype html>.*<meta name="generator" content="gradtight ',
+    re.DOTALL,
+)
+_BEGINNING_BYTES = 1024
+_STANDARD_STREAMS = (1, 2)
 
 
 def add_to(parser: argparse.ArgumentParser, *kinds: str) -> None:
@@ -39,20 +50,38 @@ def show(text: str, stream: TextIO) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
-def write(path: Path, text: str) -> None:
-    # A file name that is not UTF-8 holds surrogates.
-    data = text.encode(errors="backslashreplace")
-    try:
-        if _is_stream(path):
-            path.write_bytes(data)
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)  # a program may empty its own output folder
-        with tempfile.TemporaryDirectory(prefix=".gradtight-", dir=path.parent) as folder:
-            partial = Path(folder, path.name)
-            partial.write_bytes(data)
-            partial.replace(path)
-    except OSError as error:
-        raise _refusal(path, error) from error
+def write_all(texts: dict[Path, str]) -> None:
+    """One report that cannot be written does not cost the others."""
+    refusals = []
+    for path, text in texts.items():
+        try:
+            # A file name that is not UTF-8 holds surrogates.
+            _write(path, text.encode(errors="backslashreplace"))
+        except OSError as error:
+            refusals.append(_refusal(path, error))
+        except GradtightError as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0]
+
+
+def _write(path: Path, data: bytes) -> None:
+    if _is_stream(path):
+        with path.open("ab") as stream:
+            stream.write(data)
+        return
+    _check_is_ours(path)  # the program may have written a file of this name since
+    target = path.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)  # or emptied its output folder
+    with tempfile.TemporaryDirectory(prefix=".gradtight-", dir=target.parent) as folder:
+        partial = Path(folder, target.name)
+        with partial.open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, partial)
+        partial.replace(target)
 
 
 def _check(path: Path, use: str | None) -> None:
@@ -64,12 +93,27 @@ def _check(path: Path, use: str | None) -> None:
     if path.exists() and not os.access(path, os.W_OK):
         raise GradtightError(f"cannot write {path}: it is read-only")
     if not _is_stream(path):
-        tempfile.TemporaryFile(dir=path.parent).close()
+        _check_is_ours(path)
+        tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
+
+
+def _check_is_ours(path: Path) -> None:
+    """An empty file, as `mktemp` makes, has nothing to lose."""
+    try:
+        with path.open("rb") as file:
+            beginning = file.read(_BEGINNING_BYTES)
+    except FileNotFoundError:
+        return
+    if beginning and not _OUR_BEGINNING.match(beginning):
+        raise GradtightError(f"{path} exists and is not a report of gradtight's: remove it, or choose another name")
 
 
 def _is_stream(path: Path) -> bool:
-    """A link, a pipe or a device such as /dev/stdout is written through, not replaced."""
-    return path.is_symlink() or (path.exists() and not path.is_file())
+    """A pipe or a device is added to. So is /dev/stdout, also where the shell has sent it to a file."""
+    if not path.exists():
+        return False
+    is_standard = any(os.path.samestat(path.stat(), os.fstat(number)) for number in _STANDARD_STREAMS)
+    return not path.is_file() or (path.is_symlink() and is_standard)
 
 
 def _identity(path: Path) -> object:

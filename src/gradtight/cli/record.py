@@ -28,34 +28,56 @@ def add_to(commands: Any) -> None:
 
 def run(options: argparse.Namespace) -> int:
     command = program.command_of(options)
-    frames.create(options.out)
+    frames.check_replaceable(options.out)
+    # An older trace stays until the new one is whole.
+    replaces = options.out.exists() and options.out.stat().st_size > 0
+    path = Path(f"{options.out.resolve()}.partial") if replaces else options.out
+    trace.create(path)
     # The program may change its folder. Its processes write here directly, so that a kill loses nothing.
-    settings = {"trace": str(options.out.resolve())}
+    settings = {"trace": str(path.resolve())}
     with tempfile.TemporaryDirectory(prefix="gradtight-", ignore_cleanup_errors=True) as folder:
         outcome = launch(command, "gradtight.diff.recorder:start", Path(folder), steps=options.steps, settings=settings)
-    recorded = trace.open_trace(options.out)
-    ending = _ending(outcome)
-    problems = list(outcome.problems)
-    try:
-        trace.close(options.out, ending=ending, unchecked=outcome.problems)
-    except OSError as error:
-        problems.append(f"cannot finish {options.out}: {error}")
-    if ending == "failed":
-        problems.append(f"the program failed with status {outcome.returncode}")
-    if not recorded.steps:
-        problems.append("no optimizer step was seen (a command that sets PYTHONPATH must keep what is in it)")
+    recorded = trace.open_trace(path)
+    problems = _finish(path, outcome, recorded.steps)
+    if replaces and not problems:
+        path.replace(options.out.resolve())
+        path = options.out
+    elif replaces:
+        problems.append(f"{options.out} is still the older trace")
     ranks = max(map(len, recorded.jobs), default=1)
     summary = count(recorded.steps, "step") + (f" of {ranks} ranks" if ranks > 1 else "")
-    for line in [*problems, f"recorded {summary} in {options.out}"]:
+    if replaces and not recorded.steps:
+        path.unlink()
+        lines = problems
+    else:
+        lines = [*problems, f"recorded {summary} in {path}"]
+    for line in lines:
         print(f"gradtight: {line}", file=sys.stderr)
-    return INCOMPLETE if problems or ending == "interrupted" else 0
+    return INCOMPLETE if problems else 0
+
+
+def _finish(path: Path, outcome: Outcome, steps: int) -> list[str]:
+    """Close the trace, and say what keeps it from being whole."""
+    ending = _ending(outcome)
+    problems = [*outcome.problems, *outcome.unfinished]
+    try:
+        trace.close(path, ending=ending, unchecked=outcome.problems)
+    except OSError as error:
+        problems.append(f"cannot finish {path}: {error}")
+    if ending == "interrupted":
+        problems.append("the program was interrupted")
+    elif outcome.returncode:
+        problems.append(f"the program failed with status {outcome.returncode}")
+    if not steps:
+        problems.append("no optimizer step was seen")
+    return problems
 
 
 def _ending(outcome: Outcome) -> str:
-    if outcome.problems:
-        return "cut"
-    if outcome.stopped:
-        return "stopped"
-    if outcome.interrupted:
+    if outcome.interrupted and not outcome.stopped:
         return "interrupted"
-    return "failed" if outcome.returncode else "finished"
+    if outcome.returncode:
+        return "failed"
+    if outcome.problems or outcome.unfinished:
+        return "cut"
+    return "stopped" if outcome.stopped else "finished"

@@ -4,18 +4,25 @@ import json
 import struct
 import zlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from gradtight.diff.fingerprint import PROJECTIONS, Fingerprint
-from gradtight.diff.steps import Adjustment, Backward, Input, Layout, Line, Step
+from gradtight.diff.steps import Adjustment, Backward, Buffer, Input, Layout, Line, Step
 
 FINGERPRINT = struct.Struct(f"<I{1 + PROJECTIONS}f")
 SAMPLE_HASH = struct.Struct("<I")
 # Which of a parameter's fingerprints follow. The others are None, or repeat the one before.
 NEW_WEIGHTS, HAS_GRADIENT, MOVED = 1, 2, 4
 LARGEST_STEP_BYTES = 1 << 26
+# A step's JSON has five levels, and a few more where an optimizer's setting is a list of lists.
+DEEPEST = 100
+
+
+class PastLimit(ValueError):
+    """No recording makes this."""
 
 
 class Encoder:
@@ -23,6 +30,7 @@ class Encoder:
         self._deflate = zlib.compressobj(wbits=-15)
         # A slot is used again once its optimizer is gone, which bounds what a reader has to remember.
         self._slots: WeakKeyDictionary[Layout, tuple[int, list[Fingerprint]]] = WeakKeyDictionary()
+        self._described: set[int] = set()
 
     def encode(self, step: Step) -> bytes:
         known = step.layout in self._slots
@@ -49,9 +57,16 @@ class Encoder:
             "unchecked": step.unchecked,
             "hyperparameters": step.hyperparameters,
             "backwards": step.backwards,
+            "buffers": [self._buffer(buffer) for buffer in step.buffers or []],
         }
         data = json.dumps(header, separators=(",", ":")).encode() + b"\n" + b"".join(stored)
         return self._deflate.compress(data) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
+
+    def _buffer(self, buffer: Buffer) -> list[Any]:
+        """In the JSON, which an older reader passes over."""
+        description = () if buffer.slot in self._described else buffer[1:-1]
+        self._described.add(buffer.slot)
+        return [buffer.slot, _pack(buffer.fingerprint).hex(), *description]
 
     def _free_slot(self) -> int:
         taken = {slot for slot, _ in self._slots.values()}
@@ -62,10 +77,13 @@ class Decoder:
     def __init__(self) -> None:
         self._inflate = zlib.decompressobj(wbits=-15)
         self._slots: dict[int, tuple[Layout, list[Fingerprint]]] = {}
+        self._described: dict[int, list[Any]] = {}
 
     def decode(self, payload: bytes) -> Step:
         text, _, data = self._inflate.decompress(payload, LARGEST_STEP_BYTES).partition(b"\n")
-        header = json.loads(text)
+        if self._inflate.unconsumed_tail:
+            raise PastLimit(f"a step is larger than the limit of {LARGEST_STEP_BYTES >> 20} MiB")
+        header = load_json(text)
         layout, last = (_layout(header["layout"]), []) if header["layout"] else self._slots[header["slot"]]
         boundary = len(data) - len(header["inputs"]) * (SAMPLE_HASH.size + FINGERPRINT.size)
         stored = _unpack(data[:boundary])
@@ -86,8 +104,24 @@ class Decoder:
             weights=weights,
             gradients=gradients,
             updates=updates,
-            unchecked=header["unchecked"],
+            unchecked=[str(sentence) for sentence in header["unchecked"]],
+            buffers=[self._buffer(*fields) for fields in header["buffers"]] if "buffers" in header else None,
         )
+
+    def _buffer(self, slot: int, packed: str, *description: Any) -> Buffer:
+        name, kind, shape, is_parameter = self._described.setdefault(slot, list(description))
+        return Buffer(slot, name, kind, tuple(shape), is_parameter, next(_unpack(bytes.fromhex(packed))))
+
+
+def load_json(text: bytes) -> Any:
+    with suppress(RecursionError):
+        level = [content := json.loads(text)]
+        for _ in range(DEEPEST + 1):
+            containers = (item for item in level if isinstance(item, dict | list))
+            level = [part for item in containers for part in (item.values() if isinstance(item, dict) else item)]
+            if not level:
+                return content
+    raise PastLimit(f"its JSON is nested deeper than the limit of {DEEPEST} levels")
 
 
 def _pack(fingerprint: Fingerprint) -> bytes:

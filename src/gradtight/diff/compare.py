@@ -1,6 +1,7 @@
 """Compare two traces, holding one step of each in memory."""
 
 import math
+from collections import defaultdict
 from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
@@ -8,15 +9,16 @@ from pathlib import Path
 from gradtight.diff.comparison import STAGES, Comparison, Difference, Location
 from gradtight.diff.growth import Gaps, Growth
 from gradtight.diff.lockstep import Lockstep
+from gradtight.diff.notes import Notes
 from gradtight.diff.pair import Pair
 from gradtight.diff.stages import first_difference
+from gradtight.diff.stages.buffers import Buffers
 from gradtight.diff.stages.schedule import another_optimizer
 from gradtight.diff.tolerance import RESOLUTION
 from gradtight.diff.trace import Stream, Trace, open_trace
 from gradtight.diff.wording import count
 from gradtight.errors import GradtightError
 
-MOST_NOTES = 40
 ENDINGS = {
     "finished": "has ended",
     "stopped": "was stopped by --steps",
@@ -52,29 +54,33 @@ class _Walk:
         self.first: Difference | None = None
         self.compared = 0
         self.growth, self.gaps = Growth(), Gaps()
-        self.notes: dict[str, None] = {}
+        self.notes = Notes()
         self.unseen = {
             "inputs": "inputs: no call of a network was seen",
             "backwards": "losses: no backward was seen",
         }
 
-    def note(self, sentence: str) -> None:
-        self.notes[sentence if len(self.notes) < MOST_NOTES or sentence in self.notes else "and more"] = None
-
     def compare_jobs(self, process: int, jobs: dict[str, list[Stream]]) -> None:
         self.growth, self.gaps = Growth(), Gaps()
+        buffers: defaultdict[int, Buffers] = defaultdict(Buffers)
         end: tuple[int, int, str] | None
         if jobs["a"] and jobs["b"]:
-            lockstep = Lockstep(jobs["a"], jobs["b"], self.rtol, self.note)
+            lockstep = Lockstep(jobs["a"], jobs["b"], self.rtol, self.notes)
             end = lockstep.first_end()
             for index, pairs in enumerate(islice(lockstep, self.limit)):
                 if end and index == end[0] and self.first is None:
                     self.first = self._ended(jobs, *end)
                 self._compare_step(pairs)
+                if self.first is None:
+                    for rank, pair in pairs.items():
+                        buffers[rank].add(pair)
         else:
             end = 0, 0, "b" if jobs["a"] else "a"
         if end and self.first is None and (self.limit is None or end[0] < self.limit):
             self.first = self._ended(jobs, *end)
+        if self.first is None:
+            found = [replace(d, rank=rank) for rank, kept in buffers.items() if (d := kept.difference())]
+            self.first = min(found, key=lambda difference: difference.step, default=None)
         self.first = self.first and replace(self.first, process=process)
 
     def _compare_step(self, pairs: dict[int, Pair]) -> None:
@@ -107,15 +113,32 @@ class _Walk:
     def _ending(self, run: str) -> str:
         return ENDINGS.get(self.traces[run].ending, "has ended")
 
+    def _note_what_is_missing(self, run: str, trace: Trace) -> None:
+        for sentence in trace.unchecked:
+            self.notes.withhold(f"in {run}, {sentence}")
+        for job in trace.jobs:
+            if (size := job[0].world_size) > len(job):
+                self.notes.withhold(
+                    f"{size - len(job)} of the {size} ranks of {run}: record all ranks under one command"
+                )
+        if trace.ending in ("finished", "stopped"):
+            return
+        rest = f"the rest of {run}, which {self._ending(run)} after {count(trace.steps, 'step')}"
+        lengths = [stream.length for job in trace.jobs for stream in job]
+        if self.limit is not None and min(lengths, default=0) >= self.limit:
+            self.notes.add(rest)
+        else:
+            self.notes.withhold(f"{rest}: record it again, or compare the steps that it has with --steps")
+
     def result(self) -> Comparison:
-        notes = list(self.notes) + (list(self.unseen.values()) if self.compared else [])
         for run, trace in self.traces.items():
-            notes += [f"in {run}, {sentence}" for sentence in trace.unchecked]
-            if trace.ending not in ("finished", "stopped"):
-                notes.append(f"the rest of {run}, which {self._ending(run)} after {count(trace.steps, 'step')}")
+            self._note_what_is_missing(run, trace)
+        notes = [*self.notes.remarks, *(self.unseen.values() if self.compared else [])]
         steps = {run: trace.steps for run, trace in self.traces.items()} | {"compared": self.compared}
         if self.limit is not None and max(steps.values()) > self.compared:
             notes.append(f"what follows the first {count(self.limit, 'step')}, as --steps asks")
         if 0 < self.rtol < RESOLUTION:
             notes.append(f"gaps between {self.rtol:g} and {RESOLUTION:g}, which sketches may not resolve")
-        return Comparison(self.rtol, steps, self.first, self.growth.marks(), self.gaps.table(), notes)
+        withheld = list(self.notes.withheld)
+        marks, table = self.growth.marks(), self.gaps.table()
+        return Comparison(self.rtol, steps, self.first, marks, table, notes + withheld, withheld=withheld)

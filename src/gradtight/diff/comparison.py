@@ -1,8 +1,9 @@
 """The result of a diff, from which each kind of report is written."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
-STAGES = ("schedule", "weights", "input", "loss", "gradient", "hyperparameters", "update")
+STAGES = ("schedule", "weights", "input", "loss", "gradient", "hyperparameters", "update", "buffers")
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,15 @@ class Comparison:
     """Some steps from the first difference on, each with the relative gap of all weights after it."""
     gaps: GapTable
     unchecked: list[str]
+    withheld: list[str] = field(default_factory=list, kw_only=True)
+    """Those of `unchecked` that may hide a difference in what was trained, and so rule out `same`."""
+
+    @property
+    def verdict(self) -> Literal["same", "different", "none"]:
+        if self.first:
+            return "different"
+        return "none" if self.withheld else "same"
 
     @property
     def same(self) -> bool:
-        return self.first is None
+        return self.verdict == "same"

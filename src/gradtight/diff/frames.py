@@ -1,4 +1,4 @@
-"""The container of a trace: a signature, then checksummed frames that several processes append."""
+"""The container of a trace: a signature, then checksummed frames."""
 
 import os
 import struct
@@ -12,9 +12,12 @@ from gradtight.errors import GradtightError
 
 FORMAT = 1
 SIGNATURE = b"gradtight trace "
+FIRST_LINE = SIGNATURE + b"%d\n" % FORMAT
 FIELDS = struct.Struct("<BIII")
 # The fields have a checksum of their own, or a damaged length would pass for a cut.
 HEADER = struct.Struct(f"<{FIELDS.size}sH")
+# A step of a million tensors would fit.
+LARGEST_FRAME_BYTES = 1 << 27
 
 
 class Kind(IntEnum):
@@ -31,23 +34,36 @@ class Frame(NamedTuple):
 
 def create(path: Path) -> None:
     """Start an empty trace. An older trace is replaced, but no other file."""
+    check_replaceable(path)
     try:
-        if path.exists() and not path.is_file():
-            raise GradtightError(f"cannot write a trace to {path}: it is not a plain file")
-        with path.open("ab+") as file:
-            file.seek(0)
-            if not SIGNATURE.startswith(file.read(len(SIGNATURE))):
-                raise GradtightError(f"{path} exists and is not a trace: remove it, or choose another name")
-            file.truncate(0)
-            file.write(SIGNATURE + b"%d\n" % FORMAT)
+        path.write_bytes(FIRST_LINE)
     except OSError as error:
         raise GradtightError(f"cannot write {path}: {error.strerror}") from error
+
+
+def check_replaceable(path: Path) -> None:
+    try:
+        if not path.exists():
+            return
+        if not path.is_file():
+            raise GradtightError(f"cannot write a trace to {path}: it is not a plain file")
+        with path.open("rb+") as file:
+            line = file.readline(len(FIRST_LINE) + 8)
+    except OSError as error:
+        raise GradtightError(f"cannot write {path}: {error.strerror}") from error
+    if line and not (line.startswith(SIGNATURE) and line.removeprefix(SIGNATURE).strip().isdigit()):
+        raise GradtightError(f"{path} exists and is not a trace: remove it, or choose another name")
+
+
+def drop_torn_frame(path: Path) -> None:
+    """A process that is killed as it writes leaves part of a frame, which nothing may follow."""
+    os.truncate(path, len(FIRST_LINE) + sum(HEADER.size + len(frame.payload) for frame in read(path)))
 
 
 def append(path: Path, frame: Frame) -> None:
     fields = FIELDS.pack(frame.kind, frame.stream, len(frame.payload), zlib.crc32(frame.payload))
     data = HEADER.pack(fields, zlib.crc32(fields) & 0xFFFF) + frame.payload
-    # One unbuffered write in append mode: ranks do not interleave, and a kill loses no finished step.
+    # One unbuffered write, so that a kill loses no finished step.
     with path.open("ab", buffering=0) as file:
         if (written := file.write(data)) != len(data):
             file.truncate(file.tell() - written)
@@ -91,6 +107,8 @@ def _frames(path: Path, file: BinaryIO, wanted: int | None) -> Iterator[Frame]:
         start = file.tell()
         if zlib.crc32(fields) & 0xFFFF != check:
             raise damaged(path, f"wrong checksum at byte {start - HEADER.size:,}")
+        if length > LARGEST_FRAME_BYTES:
+            raise damaged(path, f"a frame is larger than the limit of {LARGEST_FRAME_BYTES >> 20} MiB")
         if start + length > size:
             return
         if wanted not in (None, stream):

@@ -1,11 +1,12 @@
 """Walk the ranks of two runs step by step, and pair them."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice, zip_longest
 
+from gradtight.diff.notes import Notes
 from gradtight.diff.pair import Memory, Pair, match_parameters
-from gradtight.diff.steps import Step
+from gradtight.diff.steps import HIDDEN_STEPS, MISSED_CALL, Step
 from gradtight.diff.trace import Stream
 
 # Enough steps to have met the optimizers that take turns from the start.
@@ -15,19 +16,16 @@ OPENING_STEPS = 16
 class Lockstep:
     """Two groups of processes. A rank meets the same rank or, if the other run has none, one that it has."""
 
-    def __init__(self, a: list[Stream], b: list[Stream], rtol: float, note: Callable[[str], None]) -> None:
+    def __init__(self, a: list[Stream], b: list[Stream], rtol: float, notes: Notes) -> None:
         self._jobs = {"a": a, "b": b}
         self._rtol = rtol
-        self._note = note
+        self._notes = notes
         self._pooled = a[0].world_size != b[0].world_size
         ranks = [{stream.rank for stream in job} for job in (a, b)]
         optimizers = {
             run: {step.layout.name for step in islice(job[0].steps(), OPENING_STEPS)} for run, job in self._jobs.items()
         }
         self._memories = {rank: Memory(optimizers) for rank in sorted(ranks[0] | ranks[1])}
-        for run, job in self._jobs.items():
-            if len(job) < job[0].world_size:
-                note(f"{job[0].world_size - len(job)} of the {job[0].world_size} ranks of {run}: not recorded")
 
     def __iter__(self) -> Iterator[dict[int, Pair]]:
         """For each step that both runs have, its pairs by rank."""
@@ -43,7 +41,8 @@ class Lockstep:
         found = {stream.rank: step for stream, step in zip(self._jobs[run], steps, strict=True) if step}
         for step in found.values():
             for sentence in step.unchecked:
-                self._note(f"in {run}, {sentence}")
+                tell = self._notes.withhold if sentence.startswith((HIDDEN_STEPS, MISSED_CALL)) else self._notes.add
+                tell(f"in {run}, {sentence}")
         if not self._pooled:
             return found
         inputs = [given for step in found.values() for given in step.inputs]
@@ -61,7 +60,7 @@ class Lockstep:
                 return None
             sides.append(memory.side(run, step, job[0].world_size, list(steps[run].values())))
         a, b = sides
-        return Pair(index, a, b, match_parameters(a, b), self._rtol, self._note, memory)
+        return Pair(index, a, b, match_parameters(a, b), self._rtol, self._notes.add, memory)
 
     def partner(self, run: str, rank: int) -> int:
         return rank % self._jobs[run][0].world_size

@@ -62,6 +62,10 @@ class Optimizers:
             known = self._known[inner] = Known(layout, identity)
         return known
 
+    def parameter_ids(self) -> set[int]:
+        """Of the living optimizers that have stepped."""
+        return {entry[0] for known in self._known.values() for entry in known.identity}
+
     def _unnamed(self, optimizer: Optimizer) -> str:
         return f"{type(optimizer).__name__} {len(self._known) + 1}"
 

@@ -5,17 +5,20 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradtight.diff import frames, trace
+from gradtight import notices
+from gradtight.diff import trace
+from gradtight.diff.buffers import MOST_BUFFERS, BufferWatch
 from gradtight.diff.fingerprint import Fingerprint
 from gradtight.diff.optimizers import Known, Optimizers, gradient_of, parameters_of, settings_of, value_of
 from gradtight.diff.sketching import fingerprints, hashes
-from gradtight.diff.steps import Adjustment, Step
+from gradtight.diff.steps import HIDDEN_STEPS, MISSED_CALL, Adjustment, Step
 from gradtight.diff.trace import StreamWriter
-from gradtight.diff.window import Window, line_of
+from gradtight.diff.window import Window, in_effective_order, line_of
 from gradtight.errors import GradtightError
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.calls import watch_calls
@@ -44,9 +47,12 @@ class Recorder:
         self._hooks = Hooks(failed=self._missed)
         self._compiled = CompiledSteps(self._hooks)
         self._skips = Skips(self._hooks, self._skipped)
+        self._buffers = BufferWatch(self._hooks)
+        self._told_of_hidden_steps = False
+        self._hooks.around(notices, "clipping", self._window.clipped_by_an_updater)
         watch_steps(self._hooks, self)
         watch_backwards(self._hooks, self._window)
-        watch_calls(self._hooks, self._window.called)
+        watch_calls(self._hooks, self._called)
         watch_clips(self._hooks, self._window)
         watch_unscales(self._hooks, self._window.unscaled)
 
@@ -54,6 +60,8 @@ class Recorder:
         self.abandon()
         if self._error:
             raise GradtightError(f"step {self._written} could not be recorded: {self._error!r}") from self._error
+        if self._compiled.missed and not self._told_of_hidden_steps:
+            raise GradtightError(f"{HIDDEN_STEPS} cannot be recorded: leave its step out of torch.compile")
 
     def abandon(self) -> None:
         self._hooks.close()
@@ -75,6 +83,10 @@ class Recorder:
             if self._process:
                 self._process.count_step()
 
+    def _called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._buffers.called(module)
+        self._window.called(module, args, kwargs)
+
     def _skipped(self, call: StepCall) -> None:
         self.step_ready(call)
         self.step_end(call)
@@ -83,7 +95,11 @@ class Recorder:
         known = self._optimizers.look_up(call.optimizer)
         parameters = parameters_of(call.optimizer)
         if self._compiled.missed:
-            self._window.unchecked["the steps of an optimizer that is compiled into a larger graph"] = None
+            self._window.unchecked[f"{HIDDEN_STEPS}: leave its step out of torch.compile"] = None
+            self._told_of_hidden_steps = True
+        buffers = self._hooks.run(self._buffers.changes, self._optimizers.parameter_ids())
+        if self._buffers.overflowed:
+            self._window.unchecked[f"buffers past the first {MOST_BUFFERS:,}"] = None
         step = Step(
             layout=known.layout,
             at=line_of(call.site),
@@ -96,6 +112,7 @@ class Recorder:
             gradients=_gradients(parameters, call.grad_scale),
             updates=[],
             unchecked=list(self._window.unchecked),
+            buffers=buffers,
         )
         self._open = call, known, step
 
@@ -134,7 +151,7 @@ class Recorder:
         # A forked copy of this recorder must not write into the stream of its parent.
         if self._error is None and os.getpid() == self._pid:
             self._writer = self._writer or self._new_writer()
-            self._writer.write(replace(step, updates=known.updates))
+            self._writer.write(replace(step, updates=known.updates, adjustments=in_effective_order(step.adjustments)))
             self._written += 1
 
     def _new_writer(self) -> StreamWriter:
@@ -151,7 +168,7 @@ class Recorder:
             self._error = self._error or error
 
     def _missed(self, error: Exception) -> None:
-        self._window.unchecked[f"a call that could not be recorded ({type(error).__name__}: {error})"[:200]] = None
+        self._window.unchecked[f"{MISSED_CALL} ({type(error).__name__}: {error})"[:200]] = None
 
 
 def start(process: Process) -> Recorder:
@@ -161,7 +178,7 @@ def start(process: Process) -> Recorder:
 
 def record(run: Callable[[], object], path: Path) -> None:
     """Write the trace of a function that trains in this process."""
-    frames.create(path)
+    trace.create(path)
     recorder = Recorder(path)
     try:
         run()

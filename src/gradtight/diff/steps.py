@@ -7,6 +7,10 @@ from gradtight.diff.fingerprint import Fingerprint
 
 Shape = tuple[int, ...]
 
+# How two sentences of a step's `unchecked` begin. Stored traces have them, and a reader knows them by these words.
+HIDDEN_STEPS = "the steps of an optimizer that is compiled into a larger graph"
+MISSED_CALL = "a call that could not be recorded"
+
 
 class Line(NamedTuple):
     """A line of the user's program. Its text is kept, as the file is often edited between two runs."""
@@ -50,6 +54,19 @@ class Adjustment(NamedTuple):
     at: Line | None
 
 
+class Buffer(NamedTuple):
+    """A module's buffer, or a parameter that no optimizer has stepped on, such as a weight average's."""
+
+    slot: int
+    """Stands for it from step to step."""
+    name: str
+    kind: str
+    """The module's class and the attribute, as in `BatchNorm1d.running_mean`."""
+    shape: Shape
+    is_parameter: bool
+    fingerprint: Fingerprint
+
+
 @dataclass(frozen=True, eq=False)
 class Layout:
     """An optimizer and its parameters. Its steps share one of these, which stands for its identity."""
@@ -78,3 +95,5 @@ class Step:
     updates: list[Fingerprint]
     """The weights after the step."""
     unchecked: list[str]
+    buffers: list[Buffer] | None = None
+    """Those that are new or have changed since the last step. None in a trace from before they were recorded."""

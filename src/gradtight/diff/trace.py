@@ -1,7 +1,12 @@
-"""Write and read a trace: the steps of each process of one run."""
+"""Write and read a trace: the steps of each process of one run.
+
+Appends from several processes to one file are not atomic on NFS or Windows. So the first process to step writes
+to the trace, each later one to a file of its own in a folder beside it, and `close` joins them.
+"""
 
 import json
 import os
+import shutil
 import struct
 import zlib
 from collections import Counter
@@ -12,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from gradtight.diff import frames
-from gradtight.diff.codec import Decoder, Encoder
+from gradtight.diff.codec import Decoder, Encoder, PastLimit, load_json
 from gradtight.diff.frames import Frame, Kind
 from gradtight.diff.steps import Step
 
@@ -21,19 +26,48 @@ class StreamWriter:
     """Appends the steps of one process to a trace that exists."""
 
     def __init__(self, path: Path, *, rank: int, world_size: int, started: int, torch: str) -> None:
-        self._path = path
         self._stream = int.from_bytes(os.urandom(4))
+        self._path = _own_file(path, self._stream)
         self._encoder = Encoder()
         about = {"rank": rank, "world_size": world_size, "started": started, "torch": torch}
-        frames.append(path, Frame(Kind.PROCESS, self._stream, json.dumps(about).encode()))
+        frames.append(self._path, Frame(Kind.PROCESS, self._stream, json.dumps(about).encode()))
 
     def write(self, step: Step) -> None:
         frames.append(self._path, Frame(Kind.STEP, self._stream, self._encoder.encode(step)))
 
 
+def create(path: Path) -> None:
+    frames.create(path)
+    shutil.rmtree(_folder_of_parts(path), ignore_errors=True)
+
+
 def close(path: Path, *, ending: str = "finished", unchecked: Sequence[str] = ()) -> None:
-    """Mark a trace as whole. `ending` is `finished`, `stopped`, `interrupted` or `failed`."""
+    """Mark a trace as whole. `ending` is `finished`, `stopped`, `interrupted`, `failed` or `cut`."""
+    frames.drop_torn_frame(path)
+    for part in _parts(path):
+        for frame in frames.read(part):
+            frames.append(path, frame)
     frames.append(path, Frame(Kind.END, 0, json.dumps({"ending": ending, "unchecked": unchecked}).encode()))
+    shutil.rmtree(_folder_of_parts(path), ignore_errors=True)
+
+
+def _folder_of_parts(path: Path) -> Path:
+    path = path.resolve()
+    return path.with_name(f"{path.name}.gradtight-parts")
+
+
+def _own_file(path: Path, stream: int) -> Path:
+    folder = _folder_of_parts(path)
+    try:
+        folder.mkdir()  # atomic on any file system
+    except FileExistsError:
+        frames.create(part := folder / str(stream))
+        return part
+    return path
+
+
+def _parts(path: Path) -> list[Path]:
+    return [part for part in sorted(_folder_of_parts(path).glob("*")) if part.stat().st_size]
 
 
 @dataclass
@@ -73,16 +107,28 @@ class Trace:
 def open_trace(path: Path) -> Trace:
     """Check every frame and find the processes. The steps themselves are read later, one at a time."""
     streams: dict[int, Stream] = {}
-    end: dict[str, Any] = {"ending": "cut", "unchecked": []}
     with _well_formed(path):
-        for frame in frames.read(path):
-            if Kind(frame.kind) == Kind.PROCESS:
-                streams[frame.stream] = Stream(path, frame.stream, **json.loads(frame.payload))
-            elif frame.kind == Kind.STEP:
-                streams[frame.stream].length += 1
-            else:
-                end = json.loads(frame.payload)
-        return Trace(_jobs(list(streams.values())), end["ending"], end["unchecked"])
+        end = _scan(path, streams)
+        if end is None:  # the launcher was killed before it could join the parts
+            for part in _parts(path):
+                _scan(part, streams)
+            end = {"ending": "cut", "unchecked": []}
+        return Trace(_jobs(list(streams.values())), str(end["ending"]), list(end["unchecked"]))
+
+
+def _scan(path: Path, streams: dict[int, Stream]) -> Any:
+    """Add a file's processes to `streams`, and return what its end frame says, if it has one."""
+    end = None
+    for frame in frames.read(path):
+        if Kind(frame.kind) == Kind.PROCESS:
+            stream = streams[frame.stream] = Stream(path, frame.stream, **load_json(frame.payload))
+            if not 0 <= stream.rank < stream.world_size:
+                raise ValueError("a rank outside its world")
+        elif frame.kind == Kind.STEP:
+            streams[frame.stream].length += 1
+        else:
+            end = load_json(frame.payload)
+    return end
 
 
 def _jobs(streams: list[Stream]) -> list[list[Stream]]:
@@ -98,5 +144,7 @@ def _jobs(streams: list[Stream]) -> list[list[Stream]]:
 def _well_formed(path: Path) -> Iterator[None]:
     try:
         yield
+    except PastLimit as error:
+        raise frames.damaged(path, str(error)) from error
     except (ValueError, LookupError, TypeError, StopIteration, zlib.error, struct.error) as error:
         raise frames.damaged(path, "a frame holds something unexpected") from error

@@ -27,6 +27,13 @@ MOST_CALLS = 4096
 # A search for a name costs milliseconds, and `layers[:3](x)` makes a new module at every call.
 MOST_SEARCHES = 64
 NESTING = 4
+# A framework unscales after an Updater has clipped, but the Updater allows for the scale.
+_CLIP_UNSCALED = "clip as if unscaled"
+
+
+def in_effective_order(adjustments: list[Adjustment]) -> list[Adjustment]:
+    last = [each._replace(kind="clip") for each in adjustments if each.kind == _CLIP_UNSCALED]
+    return [each for each in adjustments if each.kind != _CLIP_UNSCALED] + last
 
 
 class Window:
@@ -77,6 +84,9 @@ class Window:
 
     def clip_end(self, call: ClipCall) -> None:
         """The limit was read at the beginning."""
+
+    def clipped_by_an_updater(self, parameters: Iterable[Tensor], limit: float) -> None:
+        self._adjust(_CLIP_UNSCALED, limit, call_site(), parameters)
 
     def unscaled(self, optimizer: Any, scale: float, site: Site) -> None:
         parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])

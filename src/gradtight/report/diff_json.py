@@ -13,6 +13,8 @@ def diff_json(comparison: Comparison) -> str:
         "format": FORMAT,
         "same": comparison.same,
         "rtol": comparison.rtol,
+        "verdict": comparison.verdict,
+        "withheld": comparison.withheld,
         "steps": comparison.steps,
         "unchecked": comparison.unchecked,
         "first": comparison.first and asdict(comparison.first),

@@ -16,15 +16,23 @@ def diff_text(comparison: Comparison, a: str, b: str, colour: bool = False) -> s
     if first:
         lines += [*_headline(first, colour), *_places(first.locations, colour), *_extent(first, comparison)]
     else:
-        lines.append(paint(sameness(comparison), "clean", colour))
-    lines += [paint("unchecked:", "note", colour) + plain(f" {what}") for what in comparison.unchecked]
+        lines.append(paint(sameness(comparison), tone(comparison), colour))
+    rest = [what for what in comparison.unchecked if first or what not in comparison.withheld]
+    lines += [paint("unchecked:", "note", colour) + plain(f" {what}") for what in rest]
     return "\n".join(lines)
 
 
 def sameness(comparison: Comparison) -> str:
     how = f"within rtol {comparison.rtol:g}" if comparison.rtol else "bit for bit"
+    if comparison.withheld:
+        agreed = f"{count(comparison.steps['compared'], 'step')} agree {how}"
+        return f"no verdict: {agreed}, but this was not compared: {'; '.join(comparison.withheld)}"
     but = ", except for what is unchecked" if comparison.unchecked else ""
     return f"same: {count(comparison.steps['compared'], 'step')}, {how}{but}"
+
+
+def tone(comparison: Comparison) -> str:
+    return {"same": "clean", "different": "error", "none": "warning"}[comparison.verdict]
 
 
 def place_of(first: Difference) -> str:

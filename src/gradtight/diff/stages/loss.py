@@ -24,6 +24,11 @@ def check_loss(pair: Pair, had_effect: bool) -> Difference | None:
             theirs.remove(min(twins, key=lambda other: abs(other.loss - call.loss)))
     if not ours:
         return None
+    # One loop weighs the losses of an accumulation, and another, as an Updater does, their gradients.
+    if len(a) > 1 and not had_effect:
+        if not _proportional(pair, a, b):
+            pair.note(f"the losses before {pair.a.step.layout.name} steps: they differ, but add up to one gradient")
+        return None
     first, second = ours[0], theirs[0]
     which = f"loss {a.index(first) + 1} of {len(a)}" if len(a) > 1 else "the loss"
     ratio = _simple_ratio(first.loss, second.loss)
@@ -37,6 +42,12 @@ def check_loss(pair: Pair, had_effect: bool) -> Difference | None:
 def _close(pair: Pair, a: float, b: float) -> bool:
     # A loss near zero, as a critic's is, is the difference of terms of about 1.
     return close_numbers(a, b, pair.rtol, floor=noise_share(pair.rtol))
+
+
+def _proportional(pair: Pair, a: list[Backward], b: list[Backward]) -> bool:
+    total_a, total_b = (sum(abs(call.loss) for call in calls) for calls in (a, b))
+    tolerance = max(pair.rtol, ROUNDING)
+    return all(math.isclose(x.loss * total_b, y.loss * total_a, rel_tol=tolerance) for x, y in zip(a, b, strict=True))
 
 
 def _simple_ratio(a: float, b: float) -> float | None:

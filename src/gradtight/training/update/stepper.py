@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtight import notices
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.steps import StepRecord, watch_plain_optimizers
 from gradtight.training.replicas.layout import Layout
@@ -61,6 +62,8 @@ class Stepper:
                 norm = norm / scale
             if is_finite:
                 if self.clip_norm or self.clip_value:
+                    for limit in filter(None, (self.clip_norm, self.clip_value)):
+                        notices.clipping(layout.parameters, limit)
                     self._clip(shown, norm, scale)
                 if notify:
                     notify("before_step")
