@@ -76,3 +76,21 @@ def averaged_outputs(wrap):
 @pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
 def test_replicas_average_as_one_process_does(wrap):
     assert_same(on_ranks(2, averaged_outputs, wrap), [averaged_outputs(None)] * 2)
+
+
+def test_the_average_follows_layers_that_are_added_moved_and_replaced():
+    net = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Linear(1, 1, bias=False))
+    ema = gt.EMA(net, decay=0.5)
+
+    def averages_after(value):
+        for layer in net:
+            nn.init.constant_(layer.weight, value)
+        ema.update()
+        return [average.item() for average in ema.state_dict().values()]
+
+    ema.load_state_dict({"0.weight": torch.zeros(1, 1), "1.weight": torch.zeros(1, 1)})
+    assert averages_after(4) == [2, 2]
+    net.insert(0, nn.Linear(1, 1, bias=False))
+    assert averages_after(8) == [8, 5, 5]
+    net[2] = nn.Linear(1, 1, bias=False)
+    assert averages_after(1) == [4.5, 3, 1]

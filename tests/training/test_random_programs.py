@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch import nn
 
 import gradtight as gt
 from tests.training.oracle import assert_near, assert_same, parameters_of
@@ -87,21 +88,55 @@ def test_any_program_equals_its_plain_loop(seed, way):
     assert_same(by_gradtight(seed, way), by_hand(seed))
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_any_program_on_a_shared_forward_is_the_same_in_microbatches(seed):
-    def run(microbatches):
-        networks, sides, phases, everything, batches = program(seed)
-        for side in sides:
-            side.updater = gt.Updater(
-                torch.optim.SGD(parameters_of(side.optimizer), lr=0.1), accumulate=side.accumulate
-            )
-        engine = gt.Engine(
-            [gt.Phase(str(i), each.side.updater, each.loss, **each.schedule) for i, each in enumerate(phases)],
-            forward=lambda batch: networks[0](networks[-1](batch)),
-            microbatches=microbatches,
-        )
-        for batch in batches:
-            engine.step(batch)
-        return everything
+def shared_program(seed):
+    """With plain SGD, which does not magnify the rounding of sums that are taken in another order."""
+    networks, sides, phases, everything, batches = program(seed)
+    for side in sides:
+        side.optimizer = torch.optim.SGD(parameters_of(side.optimizer), lr=0.1)
+    return nn.Sequential(networks[-1], networks[0]), sides, phases, everything, batches
 
-    assert_near(run(3), run(1))
+
+def shared_by_hand(seed):
+    """A phase gets the batch's first forward, unless a layer from its own first one onward has been stepped since."""
+    chain, sides, phases, everything, batches = shared_program(seed)
+    layers = [
+        set(layer.parameters())
+        for name, layer in chain.named_modules()
+        if isinstance(layer, nn.Linear) and not name.endswith("unused")
+    ]
+    windows = {id(side): [] for side in sides}
+    for step, batch in enumerate(batches):
+        copies = {name: parameter.clone() for name, parameter in chain.named_parameters()}  # no step reaches these
+        first, stepped = torch.func.functional_call(chain, copies, batch), set()
+        for phase in phases:
+            if step not in range(phase.schedule["start"], STEPS, phase.schedule["every"]):
+                continue
+            side, own = phase.side, parameters_of(phase.side.optimizer)
+            start = next((index for index, layer in enumerate(layers) if layer & set(own)), len(layers))
+            hidden = chain(batch) if any(layer & stepped for layer in layers[start:]) else first
+            loss = phase.loss(batch, hidden) / side.accumulate
+            (window := windows[id(side)]).append(torch.autograd.grad(loss, own, allow_unused=True, retain_graph=True))
+            if len(window) == side.accumulate:
+                for parameter, *grads in zip(own, *window, strict=True):
+                    parameter.grad = None if grads[0] is None else sum(grads)
+                stepped |= {parameter for parameter in own if parameter.grad is not None}
+                side.optimizer.step()
+                window.clear()
+    return everything
+
+
+@pytest.mark.parametrize("microbatches", [1, 3])
+@pytest.mark.parametrize("seed", range(25))
+def test_any_program_on_a_shared_forward_equals_its_plain_loop(seed, microbatches):
+    chain, sides, phases, everything, batches = shared_program(seed)
+    for side in sides:
+        side.updater = gt.Updater(side.optimizer, accumulate=side.accumulate)
+    engine = gt.Engine(
+        [gt.Phase(str(i), each.side.updater, each.loss, **each.schedule) for i, each in enumerate(phases)],
+        forward=chain,
+        modules={"all": nn.ParameterList(everything)},  # or each Engine would search for them
+        microbatches=microbatches,
+    )
+    for batch in batches:
+        engine.step(batch)
+    assert_near(everything, shared_by_hand(seed))

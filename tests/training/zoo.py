@@ -67,6 +67,26 @@ class Checkpointed(nn.Module):
         return checkpoint(function, self.first(x), use_reentrant=self.reentrant)
 
 
+class Codebook(nn.Module):
+    """Learns in its buffers, by running sums of the inputs nearest to each code."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("codes", torch.randn(4, WIDTH))
+        self.register_buffer("sums", self.codes.clone())
+        self.register_buffer("usage", torch.ones(4))
+        self.register_buffer("seen", torch.tensor(0))
+
+    def forward(self, x):
+        nearest = torch.cdist(x.detach().float(), self.codes).argmin(1)
+        chosen, hits = self.codes[nearest], nn.functional.one_hot(nearest, 4).float()
+        self.usage.data.lerp_(hits.sum(0), 0.1)
+        self.sums.data.lerp_((hits.T @ x.detach().float()).float(), 0.1)
+        self.codes = self.sums / self.usage[:, None]
+        self.seen += len(x)
+        return x + (chosen - x).detach()
+
+
 ZOO = {
     "plain": mlp,
     "weight norm": lambda: mlp(wrap=weight_norm),

@@ -66,7 +66,6 @@ def _wrap_calls() -> None:
 
     original = nn.Module.__call__
 
-    @wraps(original)
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             comptime(_tell_of_traced)
@@ -84,7 +83,7 @@ def _wrap_calls() -> None:
     skip, default = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
     eval_frame.set_code_exec_strategy(call.__code__, eval_frame._FrameExecStrategy(skip, default))
     eval_frame.set_code_exec_strategy(_tell.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    nn.Module.__call__ = call
+    nn.Module.__call__ = wraps(original)(call)  # type: ignore[method-assign]
 
 
 def _tell(network: nn.Module, args: Any, kwargs: Any) -> None:

@@ -1,6 +1,6 @@
 """Running a microbatch's forward again as it first ran."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -41,7 +41,7 @@ def as_at_first(replayed: Any, first: Any) -> Any:
     return map_tensors(lambda again: next(chosen, again), replayed)
 
 
-def refuse_link(others: list[Callable[[], Tensor | None]], _: Tensor) -> None:
+def refuse_link(others: Sequence[Callable[[], Any]], _: Tensor) -> None:
     """A hook for an output that others were made from, once they have all been cut from their graph."""
     tensors = [reference() for reference in others]
     if any(each is not None and each._use_count() > 1 for each in tensors):  # a graph holds it; no public name
