@@ -47,5 +47,5 @@ def lines_of_a_step(engine):
 
 
 @pytest.mark.parametrize("way", ["plain", "shared", "microbatches"])
-def test_five_times_the_optimizers_are_five_times_the_work(way):
-    assert lines_of_a_step(engine_with(150, way)) < 5.25 * lines_of_a_step(engine_with(30, way))
+def test_four_times_the_optimizers_are_four_times_the_work(way):
+    assert lines_of_a_step(engine_with(80, way)) < 4.1 * lines_of_a_step(engine_with(20, way))

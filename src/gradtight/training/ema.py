@@ -96,17 +96,17 @@ class EMA(Callback):
         if any(map(nn.parameter.is_lazy, parameters.values())):
             raise GradtightError("EMA needs initialised weights. Run the lazy module once before making it.")
         known = {self._parameters[name]: average for name, average in self._averages.items()}
-        averages = {}
+        names, averages = {parameter: name for name, parameter in parameters.items()}, {}
         for name, parameter in parameters.items():
             average = known.get(parameter)
-            if average is None and _is_copy(parameter, self._parameters.get(name)):
+            old = self._parameters.get(name)
+            if average is None and old is not None and old not in names and _is_copy(parameter, old):
                 average = self._averages[name].to(parameter.device)
             if average is None or average.shape != parameter.shape:
                 # In 16 bits, a step of a thousandth would be rounded away.
                 average = parameter.detach().to(torch.promote_types(parameter.dtype, torch.float32), copy=True)
             averages[name] = average
-        self._parameters, self._averages = parameters, averages
-        self._names = {parameter: name for name, parameter in parameters.items()}
+        self._parameters, self._averages, self._names = parameters, averages, names
 
     @torch.no_grad()
     def _average(self, names: Iterable[str]) -> None:
@@ -126,6 +126,6 @@ class EMA(Callback):
             parameter.copy_(values[name])
 
 
-def _is_copy(new: Tensor, old: Tensor | None) -> bool:
+def _is_copy(new: Tensor, old: Tensor) -> bool:
     """Whether a parameter has only been made anew, as by `load_state_dict(assign=True)`, and is not a new layer's."""
-    return old is not None and type(new) is type(old) and new.shape == old.shape and torch.equal(new, old.to(new))
+    return type(new) is type(old) and new.shape == old.shape and torch.equal(new, old.to(new))

@@ -66,6 +66,8 @@ def test_sam_takes_microbatches():
 
 
 def test_only_an_optimizer_that_evaluates_anew_is_refused_clipping_and_accumulation():
-    assert_same(train(Ordinary, {}, clip_norm=0.1, accumulate=2), train(torch.optim.SGD, {}, clip_norm=0.1, accumulate=2))
+    assert_same(
+        train(Ordinary, {}, clip_norm=0.1, accumulate=2), train(torch.optim.SGD, {}, clip_norm=0.1, accumulate=2)
+    )
     with pytest.raises(gt.GradtightError, match="evaluates its loss anew"):
         train(Sam, {}, clip_norm=0.1)

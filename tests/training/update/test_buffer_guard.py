@@ -85,12 +85,14 @@ def test_a_nan_in_any_microbatch_poisons_neither_network(layer, row):
     assert all(update.stepped for update in engine.step(batches[1]).values())
 
 
-@pytest.mark.parametrize("way", ["late", "compiled module", "compiled function", "method"])
+@pytest.mark.parametrize("way", ["late", "compiled module", "compiled function", "scripted", "method"])
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_a_network_is_guarded_however_it_comes_to_run(way):
     net, judge, batches = setting()
     run = {
         "compiled module": lambda: torch.compile(judge, backend="eager"),
         "compiled function": lambda: torch.compile(lambda x: judge(x), backend="eager", fullgraph=True),
+        "scripted": lambda: torch.jit.script(judge[1]),
         "method": lambda: judge[1].forward,
     }.get(way, lambda: judge)()
     phase = gt.Phase("p", sgd(net), lambda x: run(net(x)).mean(), start=2 if way == "late" else 0)

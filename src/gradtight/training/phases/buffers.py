@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
@@ -20,6 +20,44 @@ from gradtight.training.phases.setup import Setup
 from gradtight.training.update.buffer_guard import unseen_modules
 
 
+class ModuleState:
+    """A module's own buffers as they are now, and what goes with them: a queue's position, a codebook's flag."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.buffers = buffers.save([module])
+        self.learned = _learned(module, self.buffers)
+        self._module, self._numbers = module, _numbers_of(module) if self.learned else {}
+
+    def has_learned(self) -> bool:
+        return any(each.has_moved() for each in self.learned)
+
+    def restore(self) -> None:
+        self._restore_numbers()
+        buffers.restore(self.buffers)
+
+    @contextmanager
+    def replayed(self) -> Iterator[None]:
+        """The module has a copy of this state inside, and afterwards the state that it had."""
+        present = _numbers_of(self._module)
+        were_restored = self._restore_numbers()
+        try:
+            with buffers.replayed(self.buffers):
+                yield
+        finally:
+            if were_restored:
+                vars(self._module).update(present)
+
+    def _restore_numbers(self) -> bool:
+        """Not those of a cache, which say what it holds now."""
+        numbers = self._numbers
+        if not numbers or numbers == _numbers_of(self._module):
+            return False
+        if not self.has_learned() or not all(each.has_its_shape() for each in self.learned):
+            return False
+        vars(self._module).update(numbers)
+        return True
+
+
 class PartBuffers:
     """For one pass over a batch's parts, each of which starts from the same buffers.
 
@@ -31,11 +69,10 @@ class PartBuffers:
     def __init__(self, setup: Setup, sizes: Sequence[int]) -> None:
         self._setup, self._sizes = setup, sizes
         self.networks: dict[nn.Module, None] = {}  # those that have run, in order
-        self._saved: dict[nn.Module, list[Saved]] = {}
-        self._numbers: dict[nn.Module, dict[str, Any]] = {}
+        self._saved: dict[nn.Module, ModuleState] = {}
         self._learners: set[nn.Module] = set()  # the modules that have moved such a buffer
         self._calls: dict[tuple[nn.Module, int], list[Call]] = {}  # by the network, and which of a part's calls of it
-        self._unseen_results: dict[nn.Module, list[Saved]] = {}
+        self._unseen_results: dict[nn.Module, ModuleState] = {}
         self._rewound: set[nn.Module] = set()
         self._turns: Counter[nn.Module] = Counter()
         self._size, self._is_replaying = 0, False
@@ -47,18 +84,20 @@ class PartBuffers:
         with calls.watching(self._before_call):
             yield
         for module in self._rewound - self._learners:
-            if any(each.has_moved() for each in _learned(self._saved[module])):
+            if self._saved[module].has_learned():
                 self._learners.add(module)
         if self._learners:
             self._refuse_unseen_learners()
 
     @contextmanager
-    def replaying(self, saved: dict[nn.Module, list[Saved]]) -> Iterator[None]:
+    def replaying(self, saved: dict[nn.Module, ModuleState]) -> Iterator[None]:
         """Inside, modules work on copies of these buffers, and their calls do not count."""
         self._rewind(saved)  # a checkpoint will run again in the backward, on the real ones
         try:
             self._is_replaying = True
-            with buffers.replayed(each for own in saved.values() for each in own):
+            with ExitStack() as stack:
+                for state in saved.values():
+                    stack.enter_context(state.replayed())
                 yield
         finally:
             self._is_replaying = False
@@ -83,7 +122,7 @@ class PartBuffers:
         if self._is_replaying:
             return
         self._rewind(modules := modules_with_buffers(network))
-        if args is not None and not calls.is_in_backward() and any(_learned(self._saved[each]) for each in modules):
+        if args is not None and not calls.is_in_backward() and any(self._saved[each].learned for each in modules):
             self._turns[network] += 1
             call = Call.of(network, args, kwargs, self._size, self._setup.device)
             self._calls.setdefault((network, self._turns[network]), []).append(call)
@@ -94,18 +133,16 @@ class PartBuffers:
             if module in self._rewound:
                 continue
             self._rewound.add(module)
-            if module not in self._saved:
-                self._saved[module], self._numbers[module] = buffers.save([module]), _numbers_of(module)
-                continue
-            buffers.restore(self._saved[module])
-            if module in self._learners and all(each.has_its_shape() for each in self._saved[module]):
-                vars(module).update(self._numbers[module])
+            if module in self._saved:
+                self._saved[module].restore()
+            else:
+                self._saved[module] = ModuleState(module)
 
     def _refuse_unseen_learners(self) -> None:
         for module in self._learners.intersection(unseen_modules()):
             if module not in self._unseen_results:
-                self._unseen_results[module] = _learned(buffers.save([module]))
-            elif differing := [each.name for each in self._unseen_results[module] if each.has_moved()]:
+                self._unseen_results[module] = ModuleState(module)
+            elif differing := [each.name for each in self._unseen_results[module].learned if each.has_moved()]:
                 raise GradtightError(
                     f"{type(module).__name__}.{differing[0]} learns from the data, and would learn from one microbatch "
                     "only. Call its network as network(x), not by another method or inside a compiled function, or "
@@ -113,9 +150,9 @@ class PartBuffers:
                 )
 
 
-def _learned(saved: list[Saved]) -> list[Saved]:
+def _learned(module: nn.Module, saved: list[Saved]) -> list[Saved]:
     """Those of a module's buffers for which the last part's result will not do."""
-    if not saved or (module := saved[0].module()) is None or isinstance(module, _NormBase | _SpectralNorm):
+    if isinstance(module, _NormBase | _SpectralNorm):
         return []
     hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
     vectors = {f"{hook.name}_{side}" for hook in hooks for side in "uv"}
@@ -123,5 +160,4 @@ def _learned(saved: list[Saved]) -> list[Saved]:
 
 
 def _numbers_of(module: nn.Module) -> dict[str, Any]:
-    """What goes with its buffers, such as a codebook's flag that it has been filled, or a queue's position."""
     return {name: value for name, value in vars(module).items() if type(value) in (bool, int) and name != "training"}

@@ -17,7 +17,7 @@ from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.staleness import weights_crossed
 from gradtight.training.generators import preserved, set_states
 from gradtight.training.nests import map_tensors, tensors_in
-from gradtight.training.phases.buffers import PartBuffers
+from gradtight.training.phases.buffers import ModuleState, PartBuffers
 from gradtight.training.phases.replay import as_at_first, refuse_link, swapped
 from gradtight.training.phases.setup import Setup
 from gradtight.training.update.buffer_guard import unseen_modules
@@ -57,7 +57,7 @@ class SharedForward:
         self._setup, self._draws = setup, setup.draws()
         self._parts: list[_Part] = []
         self._networks: set[nn.Module] = set()
-        self._first_buffers: dict[nn.Module, list[buffers.Saved]] = {}
+        self._first_buffers: dict[nn.Module, ModuleState] = {}
         self._first_weights: dict[Tensor, Tensor] = {}
         self._has_followers = False
         self.changed: set[int] = set()  # the ids of the weights that have been stepped since
@@ -148,7 +148,7 @@ class SharedForward:
     def _note_buffers(self, modules: Iterable[nn.Module]) -> None:
         for module in modules:
             if module not in self._first_buffers:
-                self._first_buffers[module] = buffers.save([module])
+                self._first_buffers[module] = ModuleState(module)
 
     def _run_first(self) -> _Part:
         random_states = self._draws.note()

@@ -87,12 +87,13 @@ def _before_call(network: nn.Module, *_: object) -> None:
     if not (modules := modules_with_buffers(network)) or _is_transformed():
         return
     copies = _from_backwards if calls.is_in_backward() else _thread.copies
-    version = _version(network)
-    if network not in copies or copies[network].version != version:
-        copies[network] = _Copy(buffers.save(modules), version)
-        _called.update(modules)
-        if _never_called:
-            _never_called.difference_update(modules)
+    version, held = _version(network), copies.get(network)
+    if held is not None and (held.version == version or any(map(_is_poisoned, held.saved))):
+        return
+    copies[network] = _Copy(buffers.save(modules), version)
+    _called.update(modules)
+    if _never_called:
+        _never_called.difference_update(modules)
 
 
 def _version(network: nn.Module) -> int:
