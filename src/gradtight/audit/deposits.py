@@ -24,6 +24,7 @@ class Deposit:
     unscales: tuple[Site, ...] = ()
     used_by: Opts = frozenset()
     read: bool = False
+    scale_asked: bool = False
     spoilt: bool = False
     """It is not finite, so that dropping it is right."""
     latest: bool = True
@@ -62,7 +63,11 @@ def by_owners(params: Params) -> dict[Opts, Params]:
     found: dict[Opts, list[Param]] = defaultdict(list)
     for param in params:
         found[param.owners].append(param)
-    return {owners: frozenset(group) for owners, group in found.items()}
+    return {owners: frozenset(group) for owners, group in sorted(found.items(), key=_first_made)}
+
+
+def _first_made(entry: tuple[Opts, list[Param]]) -> list[int]:
+    return sorted(opt.number for opt in entry[0])
 
 
 def added(sketches: list[Sketch]) -> Sketch:

@@ -1,10 +1,15 @@
 """Adding what a close look at a graph has shown to its loss's tallies."""
 
+import math
+from dataclasses import replace
+
 from gradtight.audit.history import Loss, Repeat
-from gradtight.probe.events import Graph, Sketch
+from gradtight.probe.events import Graph, Sketch, Term
 
 _MOST_KEPT = 64
 _MOST_ORPHANS = 8192
+# The same value by another route differs by rounding in 32 bits.
+_ROUNDING = 1e-5
 
 
 def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
@@ -12,6 +17,8 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     loss.reached |= owned
     loss.unblocked |= owned.difference(*graph.flat.values())
     loss.order |= graph.order
+    loss.on_both |= graph.on_both
+    loss.scores |= graph.scores
     for opt, params in graph.after.items():
         loss.after.setdefault(opt, set()).update(params)
     if len(loss.solo) + len(loss.measuring) < _MOST_ORPHANS:
@@ -38,7 +45,9 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     }
     for key, term in terms.items():
         if key in loss.terms or len(loss.terms) < _MOST_KEPT:
-            loss.terms.setdefault(key, Repeat(term, loss.sums[term.site])).count += 1
+            repeat = loss.terms.setdefault(key, Repeat(term, loss.sums[term.site]))
+            repeat.count += 1
+            repeat.example = _with_steady_ratios(repeat.example, term)
     loss.sums.update(graph.sums | {term.site for term in graph.terms})
     if graph.scaled_penalty:
         loss.scaled_penalty = loss.scaled_penalty or Repeat(graph.scaled_penalty, loss.traced)
@@ -48,3 +57,11 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
         loss.nonzero.update(*(param.owners for param, values in sketch.items() if values.any()))
     loss.walked += 1
     loss.traced += graph.traced
+
+
+def _with_steady_ratios(first: Term, latest: Term) -> Term:
+    """Keep those of a constant's ratios to the live terms that have been the same in every pass."""
+    if not (first.ratios and latest.ratios):
+        return first
+    steady = (old for old in first.ratios if any(math.isclose(old, new, rel_tol=_ROUNDING) for new in latest.ratios))
+    return replace(first, ratios=tuple(steady))

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from gradtight.probe.events import Culprit, Cut, Opt, Param, Schedule, Stale, Term
+from gradtight.probe.events import Culprit, Cut, Opt, Param, Ruin, Schedule, Stale, Term
 from gradtight.probe.sites import Site
 
 Opts = frozenset[Opt]
@@ -36,10 +36,18 @@ class Loss:
     """Stepped on before any other backward."""
     primed: Counter[Opt] = field(default_factory=Counter)
     """That optimizer, and no other, was cleared between the last backward and this one, and nobody stepped."""
-    normed: bool = False
-    """The program has taken the norm of its gradient."""
-    read: Counter[Opt] = field(default_factory=Counter)
+    looked: Counter[Opt] = field(default_factory=Counter)
+    """The program's own code has fetched its gradient before any step did: to log it, or to use it."""
+    handed_on: bool = False
+    """After such a look, the program has written a gradient or a weight, so the look may have had an effect."""
+    kept: bool = False
+    """The program has taken its gradient out of `.grad` and held on to it."""
     lost: dict[Opt, Losing] = field(default_factory=dict)
+    """Cleared without a step or a look."""
+    dropped: dict[Opt, Losing] = field(default_factory=dict)
+    """Cleared without a step."""
+    ignored: dict[Opt, Losing] = field(default_factory=dict)
+    """Out of `.grad` during a step, and put back afterwards."""
     nonzero: set[Opt] = field(default_factory=set)
     measured: bool = False
     for_input: bool = False
@@ -54,6 +62,8 @@ class Loss:
     made: Site | None = None
     order: set[tuple[Opt, Opt]] = field(default_factory=set)
     after: dict[Opt, set[Param]] = field(default_factory=dict)
+    on_both: set[tuple[Opt, Opt]] = field(default_factory=set)
+    scores: set[Opt] = field(default_factory=set)
     solo: set[Param] = field(default_factory=set)
     measuring: set[Param] = field(default_factory=set)
     first_layers: Counter[Param] = field(default_factory=Counter)
@@ -71,6 +81,11 @@ class Loss:
     stale: dict[tuple[str, Site], "Repeat[Stale]"] = field(default_factory=dict)
     scaled_penalty: "Repeat[tuple[Site, float]] | None" = None
     work: dict[Opts, float] = field(default_factory=dict)
+
+    @property
+    def read(self) -> Counter[Opt]:
+        """The looks that count as a use. One that changes no gradient and no weight is logging, however it is spelt."""
+        return self.looked if self.handed_on else Counter()
 
     @property
     def feeds(self) -> Opts:
@@ -167,6 +182,8 @@ class Course:
     norm_stride: int = 1
     non_finite: "NonFinite | None" = None
     culprit: Culprit | None = None
+    searches: bool = False
+    """It evaluates the loss several times in a step, and so finds its own step length."""
 
 
 @dataclass
@@ -216,7 +233,13 @@ class Misscaled:
     applied: float
     factor: float
     unscales: tuple[Site, ...]
+    limit: float
+    """A clip's, when the factor was as above."""
     count: int = 0
+    asked: bool = False
+    """The program has asked for the scale between the backward and the clip."""
+    follows: bool | None = None
+    """Whether the limit has moved with the scale; None while the scale has stood still."""
 
 
 @dataclass
@@ -256,6 +279,9 @@ class History:
     """Their gradient is taken during the backward, as FSDP does with gathered weights."""
     moved: Counter[Param] = field(default_factory=Counter)
     uses: dict[Param, Use] = field(default_factory=dict)
+    ruin: Ruin | None = None
+    """The first weights to turn NaN or Inf, if no step had used such a gradient by then."""
+    scale_asked: bool = False
     epochs_begun: int = 0
     epochs_finished: int = 0
     overflowed: bool = False

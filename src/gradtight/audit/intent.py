@@ -6,8 +6,10 @@ from typing import NamedTuple
 from gradtight.audit.history import History, Loss, Mix, Opts, Part
 from gradtight.probe.events import Opt
 
-# Two players' gradients on the generator are opposite; two tasks' are not.
+# A generator's loss and its discriminator's send gradient through the same scores with opposite signs, so on the
+# generator the two cancel by construction. The cosine misses -1 only because the losses weigh the samples differently.
 _OPPOSITE = -0.9
+_FEWEST_COSINES = 3
 
 
 class Stray(NamedTuple):
@@ -17,6 +19,7 @@ class Stray(NamedTuple):
     """None where the backward was run for an input's gradient."""
     downstream: bool
     """It lands on a network that the loss only passes through."""
+    doubtful: bool = False
 
 
 def stray(history: History, mix: Mix, part: Part, own_part: Part) -> Stray | None:
@@ -31,10 +34,12 @@ def stray(history: History, mix: Mix, part: Part, own_part: Part) -> Stray | Non
         return next((Stray(other, False) for other in foreign.used if other is not opt and not own.used[other]), None)
     if foreign.for_input and not own.for_input and foreign.feeds == {opt} and own.on_data:
         return Stray(None, downstream=True)
-    return _in_series(opt, foreign, own) or _alongside(history, opt, foreign, own) or _opposed(mix, foreign, own)
+    return (
+        _in_series(history, opt, foreign, own) or _alongside(history, opt, foreign, own) or _opposed(mix, foreign, own)
+    )
 
 
-def _in_series(opt: Opt, foreign: Loss, own: Loss) -> Stray | None:
+def _in_series(history: History, opt: Opt, foreign: Loss, own: Loss) -> Stray | None:
     """It lands on a network that it only passes through, or comes from one that the own loss passes through.
 
     A trunk that two tasks share is neither: it is upstream of both heads, and each loss has one of them.
@@ -44,12 +49,26 @@ def _in_series(opt: Opt, foreign: Loss, own: Loss) -> Stray | None:
     if (first := _at_once(foreign)) and opt in (second := _at_once(own)) and first.isdisjoint(second):
         readings.append((first | {opt}, second))
     for feeds, own_feeds in readings:
-        for other in sorted(feeds - own_feeds - {opt}, key=lambda other: other.name):
+        for other in sorted(feeds - own_feeds - {opt}, key=lambda other: other.number):
             if (other, opt) in foreign.order and _is_own_business(own, opt, other, own_feeds - feeds):
-                return Stray(other, downstream=True)
+                return Stray(other, downstream=True, doubtful=_may_be_shared(history, opt, other, foreign, own))
             if own_feeds <= feeds and _relies_on(own, other) and set(opt.params).isdisjoint(other.params):
                 return Stray(other, downstream=False)
     return None
+
+
+def _may_be_shared(history: History, opt: Opt, other: Opt, foreign: Loss, own: Loss) -> bool:
+    """Whether the network downstream may be a decoder that is meant to train on both losses.
+
+    A discriminator shows itself by training on the other network's detached output, and a critic by a loss that is
+    its bare score. Where the two optimizers take turns, a loss each, the first's gradient is a leftover in the second,
+    unless each network is downstream of the other, as in a cycle.
+    """
+    its_losses = [loss for loss in history.losses.values() if opt in loss.feeds and other not in loss.feeds]
+    if not own.traced or opt in foreign.scores or any(_is_cut_from(loss, other) for loss in its_losses):
+        return False
+    by_turns = bool(_at_once(foreign)) and opt not in _at_once(foreign)
+    return not by_turns or (opt, other) in own.order
 
 
 def _alongside(history: History, opt: Opt, foreign: Loss, own: Loss) -> Stray | None:
@@ -69,12 +88,12 @@ def _alongside(history: History, opt: Opt, foreign: Loss, own: Loss) -> Stray | 
 
 def _opposed(mix: Mix, foreign: Loss, own: Loss) -> Stray | None:
     """Both losses feed both networks, and cancel in the first: nothing but the gradients tells."""
-    if len(mix.cosines) < 3 or fmean(mix.cosines) > _OPPOSITE or foreign.feeds != own.feeds:
+    if len(mix.cosines) < _FEWEST_COSINES or fmean(mix.cosines) > _OPPOSITE or foreign.feeds != own.feeds:
         return None
-    for first, judge in foreign.order & own.order:
-        alone = frozenset({judge})
-        # The judge's loss is the one that runs it on real data too.
-        if first is mix.opt and judge in foreign.feeds and foreign.work.get(alone, 0) > own.work.get(alone, 0):
+    # The judge's loss is the one that runs it on real samples too. The two phases of a contrastive loss cancel as
+    # well, but send all their samples through both networks.
+    for first, judge in (foreign.on_both & own.order) - own.on_both:
+        if first is mix.opt and judge in foreign.feeds:
             return Stray(judge, downstream=False)
     return None
 

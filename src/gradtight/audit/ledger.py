@@ -10,6 +10,7 @@ from gradtight.audit.clip_book import ClipBook
 from gradtight.audit.deposits import Deposit, by_owners, consolidated
 from gradtight.audit.graph_book import note_graph
 from gradtight.audit.history import History, Losing, Loss, Scheduling, Use
+from gradtight.audit.read_book import ReadBook
 from gradtight.audit.scale_book import check_scale, rescaled, unscaled
 from gradtight.audit.step_book import StepBook
 from gradtight.audit.timeline import Timeline
@@ -30,6 +31,7 @@ class Ledger:
         """Of dead terms and stale graphs, which are news too."""
         self._steps = StepBook(self.history)
         self._clips = ClipBook(self.history)
+        self._reads = ReadBook(self.history)
         self._bounds = Bounds(self.history)
         self._folds: dict[type, Callable[[Any], None]] = {
             e.Backward: self._backward,
@@ -40,7 +42,11 @@ class Ledger:
             e.Rescale: self._rescale,
             e.Unscale: self._unscale,
             e.Clip: self._clip,
-            e.Move: lambda event: self.history.moved.update(event.params),
+            e.PutBack: self._put_back,
+            e.AskScale: self._ask_scale,
+            e.Move: self._reads.moved,
+            e.Edit: self._reads.edited,
+            e.Ruin: self._ruin,
             e.Forward: self._forward,
             e.Tick: self._tick,
             e.Epoch: self._epoch,
@@ -70,6 +76,7 @@ class Ledger:
         loss = self.history.losses.get(key)
         if loss is None:
             loss = self.history.losses[key] = Loss(event.site, event.name, *key[1:])
+        loss.name = event.name or loss.name
         loss.count += 1
         loss.failed |= event.failed
         loss.scaled |= any(scale != 1 for scale in event.scales)
@@ -109,16 +116,19 @@ class Ledger:
                 course.cleared = event.site or course.cleared
                 course.clears += 1
                 self._steps.cleared.add(opt)
-                if deposit.loss and not (deposit.used_by or deposit.read or spoilt):
-                    self._lose(deposit.loss, opt, deposit.count, event.site)
+                if deposit.loss and not (deposit.used_by or spoilt or self._holds_unused(deposit.loss, opt)):
+                    self._lose(deposit.loss.dropped, opt, deposit.count, event.site)
+                    if not deposit.read:
+                        self._lose(deposit.loss.lost, opt, deposit.count, event.site)
                 if not any(opt in other.owners for other in self._deposits):
                     self._clips.cleared(opt)
 
-    def _lose(self, loss: Loss, opt: e.Opt, count: int, site: Site | None) -> None:
-        if any(other.loss is loss and opt in other.owners and not other.used_by for other in self._deposits):
-            return
+    def _holds_unused(self, loss: Loss, opt: e.Opt) -> bool:
+        return any(other.loss is loss and opt in other.owners and not other.used_by for other in self._deposits)
+
+    def _lose(self, tally: dict[e.Opt, Losing], opt: e.Opt, count: int, site: Site | None) -> None:
         step = self.history.course(opt).steps
-        losing = loss.lost.get(opt) or loss.lost.setdefault(opt, Losing(step, step, site))
+        losing = tally.get(opt) or tally.setdefault(opt, Losing(step, step, site))
         losing.count += count
         losing.steps += losing.last != step
         losing.last = step
@@ -126,26 +136,39 @@ class Ledger:
     def _read(self, event: e.Read) -> None:
         if event.of_input and (loss := self._steps.last_loss):
             loss.for_input = loss.tapped = True
-        if event.norm_only:
-            for deposit in self._on(event.params):
-                if deposit.loss and not deposit.used_by:
-                    deposit.loss.normed = True
-            return
-        self.history.read.update(event.params)
-        if event.by_hook:
-            self.history.hooked |= event.params
-        for deposit in self._on(event.params):
-            if deposit.loss and not (deposit.read or deposit.used_by):
-                deposit.loss.read.update(dict.fromkeys(deposit.owners, deposit.count))
-            deposit.read = True
+        self._reads.read(event, self._on(event.params))
+
+    def _put_back(self, event: e.PutBack) -> None:
+        for owners, params in by_owners(event.params).items():
+            written = (loss for loss in self.history.losses.values() if loss.site is event.backward)
+            loss = next((loss for loss in written if owners <= loss.writes), None)
+            if loss is None:
+                continue
+            for opt in owners:
+                self._lose(loss.ignored, opt, 1, event.site)
+            if held := params & event.held:  # a later step may yet use it
+                self._deposits = consolidated([*self._deposits, Deposit(loss, held, owners, read=True, latest=False)])
+
+    def _ask_scale(self, _: e.AskScale) -> None:
+        self.history.scale_asked = True
+        for deposit in self._deposits:
+            deposit.scale_asked = True
+
+    def _ruin(self, event: e.Ruin) -> None:
+        if not (self.history.ruin or any(course.non_finite for course in self.history.courses.values())):
+            self.history.ruin = event
 
     def _assign(self, event: e.Assign) -> None:
+        if event.seen:
+            self._reads.assigned()
         made = [Deposit(None, params, owners) for owners, params in by_owners(event.params).items()]
         self._deposits = consolidated(self._deposits + made)
         self._steps.wrote(None, event.params)
 
     def _rescale(self, event: e.Rescale) -> None:
         deposits = self._on(event.params)
+        if all(math.prod(param.shape) == 1 for param in event.params):  # any new value of a scalar is a multiple
+            self._reads.assigned()
         decayed = all(deposit.used_by for deposit in deposits)  # on purpose, in place of clearing
         for deposit in deposits:
             rescaled(deposit, event.factor)

@@ -24,17 +24,25 @@ def rescaled(deposit: Deposit, factor: float) -> None:
 
 
 def check_scale(history: History, deposit: Deposit, opt: Opt, use: Step | Clip) -> None:
+    grad_scale, limit = (use.grad_scale, 0.0) if isinstance(use, Step) else (1.0, use.limit)
     for scale in deposit.scales:
-        factor = scale / deposit.divided / (use.grad_scale if isinstance(use, Step) else 1)
-        right = math.isclose(factor, 1, rel_tol=_ROUNDING) or (isinstance(use, Clip) and _allows_for(use.limit, factor))
-        if deposit.loss and not right:
-            case = Misscaled(opt, deposit.loss, use.site, isinstance(use, Clip), scale, factor, deposit.unscales)
-            history.misscaled.setdefault((opt, deposit.loss, use.site, factor > 1), case).count += 1
+        factor = scale / deposit.divided / grad_scale
+        if deposit.loss and not math.isclose(factor, 1, rel_tol=_ROUNDING):
+            case = Misscaled(opt, deposit.loss, use.site, isinstance(use, Clip), scale, factor, deposit.unscales, limit)
+            case = history.misscaled.setdefault((opt, deposit.loss, use.site, factor > 1), case)
+            case.count += 1
+            case.asked |= deposit.scale_asked
+            if factor != case.factor and not (isinstance(use, Clip) and use.limit_unknown):
+                case.follows = limit != case.limit
             return
 
 
-def _allows_for(limit: float, factor: float) -> bool:
-    """A limit that was multiplied by the scale clips scaled gradients rightly. People type round numbers."""
-    typed = limit == float(f"{limit:.1e}")
-    product = not typed and math.isclose(limit / factor, float(f"{limit / factor:.1e}"))
-    return factor > 1 and (4 * limit >= factor or product)
+def allows_for_scale(history: History, case: Misscaled) -> bool:
+    """Whether a clip's limit was multiplied by the scale, so that it clips scaled gradient rightly."""
+    if not case.at_clip or case.factor < 1:
+        return False
+    if case.follows is not None:
+        return case.follows
+    # While the scale stands still, it tells whether the program has asked for it. If it asks elsewhere in the loop,
+    # as logging does too, there are two readings: `limit` and `limit / scale`. Take the one that is nearer to 1.
+    return case.asked or (history.scale_asked and case.limit > math.sqrt(case.factor))

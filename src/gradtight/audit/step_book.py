@@ -20,7 +20,7 @@ class StepBook:
         self._history = history
         self._stepped: set[Opt] = set()
         """Since the last backward."""
-        self._recent: set[Loss] = set()
+        self._recent: dict[Loss, None] = {}
         self._params: dict[Opt, tuple[list[Param], Params]] = {}
         self._supplied: dict[Opt, set[Param]] = defaultdict(set)
         self._ran: dict[Opt, set[Param]] = defaultdict(set)
@@ -38,7 +38,7 @@ class StepBook:
     def wrote(self, loss: Loss | None, params: Params) -> None:
         if loss:
             self.last_loss = loss
-            self._recent.add(loss)
+            self._recent[loss] = None
             if len(self.cleared) == 1 and not self._stepped:
                 loss.primed.update(self.cleared)
             self._stepped.clear()
@@ -73,6 +73,7 @@ class StepBook:
                 self._history.steps,
             )
             course.non_finite.count += 1
+        course.searches |= step.again
         if not step.again:
             self._idle(step, course, deposits)
             self._count(step, course, empty=not deposits)
@@ -100,8 +101,9 @@ class StepBook:
         course.last_loss = self.last_loss
         if self.last_loss:
             course.follows[self.last_loss] += 1
-        while self._recent:
-            course.preceded[self._recent.pop()] += 1
+        for loss in self._recent:
+            course.preceded[loss] += 1
+        self._recent.clear()
         course.longest_wait = max(course.longest_wait, sum(course.waiting.values()))
         course.waiting.clear()
 

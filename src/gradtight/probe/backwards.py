@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -42,8 +42,13 @@ class BackwardListener(Protocol):
     def backward_end(self, call: BackwardCall, error: BaseException | None) -> None: ...
 
 
+@runtime_checkable
+class ReentryListener(Protocol):
+    def reentered(self, node: Node) -> None: ...
+
+
 def watch_backwards(hooks: Hooks, listener: BackwardListener, constant: Derivative | None = None) -> None:
-    """A backward inside another, as reentrant checkpoints make, is left out.
+    """A backward inside another, as reentrant checkpoints make, is left out; a `ReentryListener` is told its node.
 
     So is `autograd.grad`; but `constant(outputs, result)` is told of each one without `create_graph`.
     """
@@ -57,11 +62,14 @@ class _Backwards:
     def __init__(self, listener: BackwardListener, constant: Derivative | None) -> None:
         self.constant = constant
         self.listener = listener
+        self.reentered = listener.reentered if isinstance(listener, ReentryListener) else None
         self.scaling = False
 
     def begin(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> BackwardCall | Sequence[Any] | None:
         # Private: the task's id is the one sign of a running backward that holds on autograd's threads too.
         if torch._C._current_graph_task_id() != -1:
+            if self.reentered and kwargs.get("accumulate_grad"):
+                self.reentered(torch._C._current_autograd_node())
             return None
         seeds, _, create_graph, inputs = args[:4]
         if not kwargs.get("accumulate_grad"):

@@ -42,7 +42,7 @@ class CloseUp:
     ) -> None:
         self.depth, self._calls = watch_calls(hooks, self._called, self._returned)
         self.operations = Operations(registry, lambda: self.depth.inside)
-        self._weights = Weights(registry)
+        self._weights = Weights(registry, emit)
         self.tracer = Tracer(hooks, self._saw, self._weights.editing)
         self._networks: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._registry = registry

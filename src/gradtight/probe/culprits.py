@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradtight.probe.events import Culprit
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.nodes import Node, operation
+from gradtight.probe.nodes import Node, is_custom, label, operation
 from gradtight.probe.sites import Site
 from gradtight.probe.values import dense
 
@@ -27,8 +27,7 @@ def is_singular(node: Node) -> bool:
         # Private: the exponent, a plain number.
         return bool(node._saved_exponent.real < 1)
     # A function of the program's own has no promise to keep.
-    function = getattr(node, "_forward_cls", None)
-    return name in _SINGULAR or (function is not None and not function.__module__.startswith("torch."))
+    return name in _SINGULAR or is_custom(node)
 
 
 class Tripwire:
@@ -37,8 +36,7 @@ class Tripwire:
     def __init__(self, hooks: Hooks, nodes: Iterable[tuple[Node, Site | None]]) -> None:
         self._passed: list[tuple[Culprit, list[Tensor], list[Tensor]]] = []
         self._handles = [
-            node.register_hook(partial(hooks.run, self._note, Culprit(operation(node).lower(), site, True)))
-            for node, site in nodes
+            node.register_hook(partial(hooks.run, self._note, Culprit(label(node), site, True))) for node, site in nodes
         ]
 
     def disarm(self) -> None:

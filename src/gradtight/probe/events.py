@@ -20,6 +20,8 @@ class Param:
     thawed: bool = False
     """It was frozen when the optimizers were made."""
     owners: frozenset["Opt"] = frozenset()
+    number: int = 0
+    """Its place in the order in which parameters were first seen."""
 
 
 Params = frozenset[Param]
@@ -33,6 +35,13 @@ class Opt:
     params: list[Param] = field(default_factory=list)
     grown: bool = False
     """It was given more parameters after its first step."""
+    number: int = 0
+    """Its place in the order in which optimizers were made. Ties are broken by it, and never by a name."""
+    steps: int = 0
+
+    def __hash__(self) -> int:
+        # By address, a set of optimizers would be in another order in each run, and so would the report.
+        return self.number
 
 
 @dataclass(eq=False)
@@ -40,6 +49,10 @@ class Schedule:
     kind: str
     made: Site | None
     drives: frozenset[Opt] = frozenset()
+    holds: frozenset["Schedule"] = frozenset()
+    """The schedulers that it steps in their turn, as a `SequentialLR` does."""
+    functions: tuple[object, ...] = ()
+    """The code of the functions that give it its shape, as a `LambdaLR` has."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +75,8 @@ class Term:
     """A difference of whole tensors, where a constant side is usually a target or a baseline."""
     open_ended: bool = False
     """Its gradient goes to an input, from which the program may hand it on, as in a split backward."""
+    ratios: tuple[float, ...] = ()
+    """Of a constant: its value over that of each live term."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +100,10 @@ class Graph:
     """Pairs where the second's weights are applied to what the first's have computed."""
     after: dict[Opt, Params] = field(default_factory=dict)
     """Those weights, by the first optimizer."""
+    on_both: frozenset[tuple[Opt, Opt]] = frozenset()
+    """Those pairs where the same weights also run on samples that did not come from the first."""
+    scores: frozenset[Opt] = frozenset()
+    """Optimizers whose network's output the loss pushes up or down, with no target to compare it with."""
     solo: Params = frozenset()
     """Parameters of no optimizer that have a term to themselves."""
     measuring: Params = frozenset()
@@ -118,7 +137,7 @@ class Graph:
 
 
 Sketch = dict[Param, Any]
-"""A sample of each gradient, as a NumPy array whose norm estimates the gradient's."""
+"""A sample of each gradient, as a small vector on the CPU whose norm estimates the gradient's."""
 
 
 @dataclass(slots=True)
@@ -168,7 +187,10 @@ class Read:
     """The program's own code has looked at these gradients, and may have kept a copy."""
 
     params: Params
-    norm_only: bool = False
+    consumed: bool = False
+    """It was an optimizer's `step`, which gathered them for a later one."""
+    kept: bool = False
+    """It has taken the tensors themselves out of `.grad`, and still holds them."""
     by_hook: bool = False
     of_input: bool = False
     """It was the gradient of a tensor that no optimizer has."""
@@ -179,6 +201,42 @@ class Assign:
     """The program's own code has put gradients here."""
 
     params: Params
+    seen: bool = True
+    """False for what is found in `.grad` after a doze."""
+
+
+@dataclass(slots=True)
+class PutBack:
+    """What a backward wrote was out of `.grad` while its optimizer stepped, and has been put back as it was."""
+
+    params: Params
+    backward: Site
+    site: Site
+    """Where it was put back."""
+    held: Params
+    """Those that have not been cleared since."""
+
+
+@dataclass(slots=True)
+class AskScale:
+    """The program has asked its scaler for the loss scale."""
+
+
+@dataclass(slots=True)
+class Edit:
+    """The program's own code has changed weights that an optimizer trains."""
+
+    params: Params
+
+
+@dataclass(slots=True)
+class Ruin:
+    """Weights that this optimizer has stepped are NaN or Inf."""
+
+    opt: Opt
+    params: Params
+    lost_eps: tuple[float, str] | None
+    """The optimizer's eps and the weights' dtype, if the one rounds to 0 in the other."""
 
 
 @dataclass(slots=True)
@@ -201,6 +259,7 @@ class Clip:
     limit: float = 1.0
     by_norm: bool = True
     norm: float | None = None
+    limit_unknown: bool = False
 
 
 @dataclass(slots=True)
@@ -248,4 +307,7 @@ class Gone:
     thing: Param | Opt
 
 
-Event = Backward | Step | Clear | Read | Assign | Rescale | Unscale | Clip | Move | Forward | Tick | Epoch | Wake | Gone
+Event = (
+    Backward | Step | Clear | Read | Assign | PutBack | Rescale | Unscale | AskScale | Clip
+    | Move | Edit | Ruin | Forward | Tick | Epoch | Wake | Gone
+)  # fmt: skip

@@ -1,16 +1,15 @@
 """Which values were computed from parameters that their gradient no longer reaches."""
 
-import math
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from gradtight.probe.events import Cut
-from gradtight.probe.nodes import Node, edges, is_leaf
-from gradtight.probe.values import address, is_round
+from gradtight.probe.nodes import Node, edges, is_leaf, is_scalar
+from gradtight.probe.numbers import Numbers
+from gradtight.probe.values import address
 
 _MOST_CUTS = 12
 _MOST_SOURCES = 32
@@ -41,11 +40,6 @@ def merged(flows: Iterable[Flow]) -> Flow:
     return total
 
 
-def is_scalar(node: Node) -> bool:
-    # Private: the shape of the tensor that a node made.
-    return all(math.prod(output.shape) == 1 for output in node._input_metadata if not output.is_nested_tensor)
-
-
 def sources_of(node: Node | None) -> frozenset[int]:
     """A node, its inputs, and the scalars that it was made of: a straight-through term adds one back."""
     found: list[Node] = [] if node is None else [node, *edges(node)]
@@ -60,8 +54,7 @@ class Flows:
 
     def __init__(self) -> None:
         self._flows: dict[int, tuple[weakref.ref[Tensor], Flow]] = {}
-        self._numbers: deque[tuple[float, Flow]] = deque(maxlen=32)
-        self._totals: dict[Cut, tuple[float, Flow]] = {}
+        self._numbers = Numbers[Flow]()
         self._arrays: Flow = {}
         self.lent: set[int] = set()
         """Addresses of plain data that NumPy was given, which cannot be resized either."""
@@ -78,11 +71,12 @@ class Flows:
             self._flows.pop(key, None)
 
     def left_torch(self, value: object, cut: Cut, flow: Flow) -> None:
-        """A number or an array cannot be marked. It is known again by its value, or by its type."""
+        """A number or an array cannot be marked. It is known again by how it moves, or by its type."""
         if isinstance(value, float):
-            total, earlier = self._totals.get(cut, (0.0, {}))
-            self._totals[cut] = total + value, merged([earlier, flow])
-            self._numbers.append((value, flow))
+            # All that one line has let out so far, as in `sum(w.norm().item() for w in weights)`.
+            total, earlier = self._numbers.known.get(cut, (0.0, {}))
+            self._numbers.left(cut, total + value, merged([earlier, flow]))
+            self._numbers.left(self._numbers.key(cut), value, flow)
         elif type(value).__module__ == "numpy":
             self._arrays = flow
 
@@ -94,23 +88,18 @@ class Flows:
         return self._arrays
 
     def of_number(self, number: Any) -> Flow:
-        """The flow of a number that is one which left torch, or a sum of those, times a round weight."""
+        """The flow of a number that was computed from one which left torch, or from a sum of those."""
         from_numpy = type(number).__module__ == "numpy" and hasattr(number, "dtype") and number.dtype.kind == "f"
         if from_numpy and number.size != 1:
             return self._arrays
-        if not (from_numpy or isinstance(number, float)) or not (self._numbers or self._arrays):
+        if not (from_numpy or isinstance(number, float)) or not (self._numbers.known or self._arrays):
             return {}
-        value = number.item() if from_numpy else number
-        if value == 0 or is_round(value):
-            return {}
-        for known, flow in (*reversed(self._numbers), *self._totals.values()):
-            if known and not is_round(known) and is_round(value / known):
-                return flow
+        if flow := self._numbers.carried_by(number.item() if from_numpy else number):
+            return flow
         return self._arrays if from_numpy else {}
 
     def forget_numbers(self) -> None:
-        self._numbers.clear()
-        self._totals.clear()
+        self._numbers.end_pass()
         self.lent.clear()
         self._arrays = {}
 

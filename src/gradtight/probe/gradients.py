@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from gradtight.probe.aside import Aside
 from gradtight.probe.events import Assign, Clear, Clip, Event, Param, Params, Read, Rescale
 from gradtight.probe.hooks import Hooks, uncompiled
 from gradtight.probe.peeks import Peek, peek
@@ -46,7 +47,7 @@ class Gradients:
         self._registry = registry
         self._emit = emit
         self._touched: dict[Slot, None] = {}
-        self._normed: set[Slot] = set()
+        self._aside = Aside()
         self._clamped: dict[Slot, Site] = {}
         self._site: Site | None = None
         registry.on_new = self._adopt
@@ -63,12 +64,13 @@ class Gradients:
         if suspects:
             self._report(list(suspects))
 
-    def written(self, slots: list[Slot]) -> list[Slot]:
+    def written(self, slots: list[Slot], backward: Site) -> list[Slot]:
         """Those that the running backward has written so far."""
         found = []
         for slot, state in zip(slots, _states(slots), strict=True):
             if slot.state != state or slot in self._touched:
                 slot.state, slot.assigned = state, False
+                slot.writer, slot.fetches = backward, 0
                 found.append(slot)
         self._mark(found)
         return found
@@ -87,9 +89,12 @@ class Gradients:
         slots = list(self._registry.slots.values())
         self._patch.switch(on=True)
         self._touched.clear()
+        self._aside = Aside()
+        for slot in slots:
+            slot.writer = None
         self.accept(slots)
         if held := [slot for slot in slots if slot.state]:
-            self._emit(Assign(params_of(held)))
+            self._emit(Assign(params_of(held), seen=False))
 
     def _mark(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -128,9 +133,12 @@ class Gradients:
 
         @uncompiled
         def put(parameter: nn.Parameter, gradient: Tensor | None) -> None:
+            if self.busy or is_dynamo_compiling():
+                store(parameter, gradient)
+                return
+            old = hooks.run(gradient_of, parameter)
             store(parameter, gradient)
-            if not (self.busy or is_dynamo_compiling()):
-                hooks.run(self._assigned, parameter)
+            hooks.run(self._assigned, parameter, old)
 
         return property(get, put, lambda parameter: put(parameter, None))
 
@@ -139,14 +147,14 @@ class Gradients:
             if slot not in self._touched and slot.mark is None:
                 slot.mark = extremes(gradient)
             slot.read |= intent is Peek.READ
-            if intent is Peek.NORM:
-                self._normed.add(slot)
-            elif intent is Peek.CLAMP:
+            slot.fetches += intent is Peek.READ
+            if intent is Peek.CLAMP:
                 self._clamped[slot] = call_site()
             self._touch(slot, clearing=intent is Peek.WIPE)
 
-    def _assigned(self, parameter: nn.Parameter) -> None:
+    def _assigned(self, parameter: nn.Parameter, old: Tensor | None) -> None:
         if slot := self._registry.find(parameter):
+            self._aside.replaced(slot, old, gradient_of(parameter))
             slot.assigned = True
             self._touch(slot, clearing=gradient_of(parameter) is None)
 
@@ -166,22 +174,22 @@ class Gradients:
         rewritten = any(factor is None or factor < 0 for factor in factors.values())
         cleared = _where(factors, lambda factor: factor == 0)
         changed = _where(factors, lambda factor: factor not in (0, 1))
-        if self._normed:
-            self._emit(Read(params_of(self._normed), norm_only=True))
-            self._normed.clear()
+        kept = self._aside.kept()
         if read:
-            self._emit(Read(read))
+            self._emit(Read(read, kept=read <= params_of(kept)))
         if gone := cleared | changed if rewritten else cleared:
             self._emit(Clear(gone, site))
         if changed and rewritten:
             self._emit(Assign(changed))
         elif changed:
             self._emit(Rescale(changed, min(factors[param] or 1 for param in changed)))
+        for event in self._aside.put_back():
+            self._emit(event)
 
     def _report_clamps(self) -> None:
         """A clamped gradient is still the backward's, whatever that has done to its extremes."""
         clamped, self._clamped = self._clamped, {}
-        self._emit(Clip(params_of(clamped), next(iter(clamped.values())), by_norm=False))
+        self._emit(Clip(params_of(clamped), next(iter(clamped.values())), by_norm=False, limit_unknown=True))
         for slot in clamped:
             gradient = None if slot.read or slot.assigned else _gradient(slot)
             if gradient is not None and (now := extremes(gradient)) != (0, 0):

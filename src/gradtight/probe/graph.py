@@ -2,20 +2,37 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import or_
 
 from torch import Tensor, nn
 
 from gradtight.probe.events import Cut, Graph, Opt
-from gradtight.probe.nodes import SITE, SUMS, TAPPED, Node, is_layer, is_leaf, is_linear, operation, saved
+from gradtight.probe.nodes import (
+    SITE,
+    SUMS,
+    TAPPED,
+    Node,
+    edges,
+    is_layer,
+    is_leaf,
+    is_linear,
+    is_scalar,
+    operation,
+    saved,
+)
 from gradtight.probe.reach import inputs_first, own_bits
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
 from gradtight.probe.sites import Site
 
 _WALKED = "gradtight.walked"
 _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign"})
+# Operations that pick or squash scores, and keep their order.
+_MONOTONE = frozenset(
+    {"Minimum", "Maximum", "Min", "Max", "Amin", "Amax", "Select", "Slice", "Index", "Gather", "Unbind", "Split"}
+    | {"UnsafeView", "Expand", "Sigmoid", "Tanh", "Softmax", "Softplus", "LogSigmoid", "Relu", "Clamp"}
+)
 # With an optimizer for each tensor, their order says nothing and costs much.
 _MOST_OPTIMIZERS = 32
 
@@ -36,7 +53,7 @@ class Walk:
             for child in children:
                 mask |= self.reach[child]
             self.reach[node] = mask
-            if not (mask & INPUT or is_layer(node)) and self.weights.issuperset(children):
+            if not (mask & (INPUT | HIDDEN) or is_layer(node)) and self.weights.issuperset(children):
                 self.weights.add(node)
             # Private: the order in which nodes were made. Each thread counts for itself, and autograd's
             # own threads make a double backward's nodes, so a node counts as no older than its inputs.
@@ -50,12 +67,16 @@ class Walk:
         owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
         few = len(owners) <= _MOST_OPTIMIZERS
         after = self._after(owners) if few and len(owners) > 1 else {}
+        owned = _union(owners.values())
+        scored = self._scored() if after else 0
         return Graph(
             reached=self.registry.params(self.mask),
             order=frozenset(after),
             after={a: self.registry.params(_union(m for (b, _), m in after.items() if b is a)) for a, _ in after},
-            solo=self.registry.params(self._solo(_union(owners.values()))),
-            measuring=self.registry.params(self._targets() & ~_union(owners.values())),
+            on_both=frozenset(pair for pair, mask in after.items() if self._runs_on_others(mask, owners[pair[0]])),
+            scores=frozenset(opt for opt, mask in owners.items() if mask & scored),
+            solo=self.registry.params(self._solo(owned)),
+            measuring=self.registry.params(self._targets(owned) if self.mask & ~(owned | INPUT | HIDDEN) else 0),
             meetings=frozenset(self._meetings(owners)) if few and len(owners) > 1 else frozenset(),
             shares=self._shares(site),
             on_data=not self.weights.issuperset(self.roots),
@@ -73,15 +94,40 @@ class Walk:
         later = [n for n in self.edges if self.age[n] > self.age[node] and SITE in n.metadata]
         return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
 
-    def _spine(self) -> set[Node]:
-        spine = set(self.roots)
-        pending = list(spine)
+    def _spine(self) -> dict[Node, None]:
+        return self._descend(lambda node: is_linear(node) and not _weighs_elements(node))
+
+    def _descend(self, passes: Callable[[Node], bool]) -> dict[Node, None]:
+        """The roots, and what they lead to through nodes that pass, in an order that no address affects."""
+        found = dict.fromkeys(self.roots)
+        pending = list(found)
         while pending:
             node = pending.pop()
-            if is_linear(node) and not _weighs_elements(node):
-                pending += [child for child in self.edges[node] if child not in spine]
-                spine.update(self.edges[node])
-        return spine
+            if passes(node):
+                pending += [child for child in self.edges[node] if child not in found]
+                found.update(dict.fromkeys(self.edges[node]))
+        return found
+
+    def _weights_at(self, node: Node) -> int:
+        """The parameters that this node applies to data."""
+        if node in self.weights:
+            return 0
+        return _union(self.reach[child] for child in self.edges[node] if child in self.weights)
+
+    def _scored(self) -> int:
+        """The last layers whose output is itself the loss, as a critic's is in an actor's `-min(q1, q2).mean()`."""
+        return _union(map(self._weights_at, self._descend(lambda n: is_linear(n) or operation(n) in _MONOTONE)))
+
+    def _runs_on_others(self, weights: int, source: int) -> bool:
+        """These weights also get samples that `source` had no part in: in a call of their own, or in the same batch."""
+        for node, children in self.edges.items():
+            if not self.reach[node] & source:
+                if self.reach[node] & weights and node not in self.weights:
+                    return True
+            # Private: the dimension along which the tensors were joined.
+            elif operation(node) == "Cat" and len(children) < len(node.next_functions) and node._saved_dim == 0:
+                return True
+        return False
 
     def _shares(self, site: Site) -> frozenset[Site]:
         layers = [node for node in self.edges if is_layer(node)]
@@ -113,9 +159,22 @@ class Walk:
         terms = (node for node in self.spine if not is_linear(node) and node not in self.weights)
         return _union(self.reach[node] for node in terms if not self.reach[node] & (owned | INPUT | HIDDEN))
 
-    def _targets(self) -> int:
-        pairs = (node.next_functions for node in self.spine if operation(node).endswith(("Loss", "Entropy", "Logits")))
-        return _union(self.reach[pair[1][0]] for pair in pairs if len(pair) > 1 and pair[0][0] and pair[1][0])
+    def _targets(self, owned: int) -> int:
+        """Parameters of no optimizer whose output is all that a trained network's output is compared with.
+
+        The two meet past their last layers, and no labels come in later. Which operation compares them, and in
+        which order it takes them, does not matter.
+        """
+        found = 0
+        for node in self._descend(_is_comparing):
+            sides = [self.reach[child] for child in self.edges[node] if child not in self.weights]
+            if len(sides) == 2 and _is_comparing(node) and operation(node) not in ("Add", "Cat", "Stack"):
+                if node in self.spine and is_linear(node):  # two terms, and no comparison
+                    continue
+                for side, other in (sides, sides[::-1]):
+                    if other & owned & ~side and not side & owned & ~other:
+                        found |= side & ~other
+        return found
 
     def _flat(self, site: Site) -> dict[Cut, int]:
         flat = [node for node in self.edges if operation(node) in _FLAT]
@@ -147,6 +206,16 @@ def _weighs_elements(node: Node) -> bool:
     if operation(node) not in ("Mul", "Div"):
         return False
     return any(factor.numel() != 1 or not factor.any() for factor in saved(node).values())
+
+
+def _is_comparing(node: Node) -> bool:
+    """It may be a step of a distance between two outputs: it neither applies weights nor brings in labels."""
+    name = operation(node)
+    if is_layer(node) or name.startswith("NllLoss"):
+        return False
+    given = [child for child, _ in node.next_functions]
+    # A mask, a weight, an epsilon and arithmetic on the finished distance bring in constants too.
+    return None not in given or name in ("Mul", "Div", "Add", "Where") or all(map(is_scalar, edges(node)))
 
 
 def _is_tapped(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Turning torch's own handling of gradients into events: clearing, clipping and unscaling."""
 
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -9,12 +10,12 @@ from torch.optim import Optimizer
 
 from gradtight.probe.attention import Attention
 from gradtight.probe.clips import ClipCall, watch_clips
-from gradtight.probe.events import Clear, Clip, Event, Unscale
+from gradtight.probe.events import AskScale, Clear, Clip, Event, Unscale
 from gradtight.probe.gradients import Gradients
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.passes import Passes
 from gradtight.probe.registry import Registry, Slot, params_of
-from gradtight.probe.sites import Site, call_site
+from gradtight.probe.sites import Site, author_of, call_site
 
 
 class Handling:
@@ -38,6 +39,7 @@ class Handling:
         hooks.around(Optimizer, "zero_grad", self._clear_begin, self._clear_end)
         hooks.around(nn.Module, "zero_grad", self._clear_begin, self._clear_end)
         hooks.around(GradScaler, "unscale_", self._unscale_begin, self._unscale_end)
+        hooks.around(GradScaler, "get_scale", self._scale_asked)
         # Private: ahead of a fused step, the scaler runs its unscaling with a factor of 1 to find overflows.
         hooks.around(GradScaler, "_check_inf_per_device", lambda _, o: self._take_optimizer(o), self._release)
 
@@ -86,6 +88,11 @@ class Handling:
         self._release(slots)
         if held:
             self._emit(Clear(held, site))
+
+    def _scale_asked(self, _: GradScaler) -> None:
+        caller = sys._getframe(3)  # past `Hooks.run` and the wrapper
+        if author_of(caller.f_code.co_filename) != "plumbing":
+            self._emit(AskScale())
 
     def _unscale_begin(self, scaler: GradScaler, optimizer: Optimizer) -> tuple[list[Slot], float] | None:
         return (self._take_optimizer(optimizer), scaler.get_scale()) if scaler.is_enabled() else None

@@ -47,10 +47,14 @@ class Names:
         # A helper's `opt` says less than its caller's `opt_d`; a library's outer frames say nothing.
         users = [pair for f in stack if author_of(f.f_code.co_filename) == "user" for pair in _variables(f)]
         others = [pair for f in stack[::-1] if author_of(f.f_code.co_filename) == "library" for pair in _variables(f)]
+        hidden = [pair for pair in users if pair[0].startswith("_")]
+        users, others = ([pair for pair in pairs if not pair[0].startswith("_")] for pairs in (users, others))
         self._search(_without_loop_variables(users), private=False)
         self._losses = dict(self._nodes)
         self._search([pair for pair in others if pair[0] == "self"], private=True)
         self._search(others + users, private=True)
+        # `_net` makes a poor label, but what is learnt of a network must not depend on what its variable is called.
+        self._search(hidden, private=True)
         for module in modules:
             self._name_module(type(module).__name__, module)
 
@@ -128,7 +132,7 @@ class Names:
 
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:
     variables = frame.f_locals
-    found = [pair for pair in variables.items() if isinstance(pair[0], str) and not pair[0].startswith("_")]
+    found = [pair for pair in variables.items() if isinstance(pair[0], str) and not pair[0].startswith("__")]
     # Before 3.13 the frame keeps this snapshot, and with it one iteration's tensors and graphs. Three
     # references (the frame's, ours, the call's) mean that the program did not ask for it by `locals()`.
     snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED

@@ -11,7 +11,7 @@ from gradtight.probe.events import Backward, Culprit, Event, Graph, Sketch
 from gradtight.probe.gradients import Gradients, gradient_of
 from gradtight.probe.graph import Walk
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.nodes import operation
+from gradtight.probe.nodes import Node, backward_code, function_of, label
 from gradtight.probe.reach import inputs_first
 from gradtight.probe.registry import Registry, Slot, params_of
 from gradtight.probe.shapes import Shapes
@@ -55,6 +55,8 @@ class Passes:
         self._attention.restless |= call.scale != 1
         if self._shapes.is_new(call):
             self._attention.news()
+            # In a warm-up, the total may be the very tensor of its only term, and so have had that term's name.
+            self._names.pop(call.site, None)
         empty = [(t := slot.tensor()) is None or gradient_of(t) is None for slot in self._registry.slots.values()]
         walk = None if self._attention.skips((call.site, sum(empty))) else self._examine(call)
         self.running = call
@@ -95,7 +97,7 @@ class Passes:
         self._attention.wake()
         if isinstance(error, RuntimeError) and graph is None:
             graph = self._closeup.describe(Walk(call.losses, self._registry), call)
-        slots = self._gradients.written(list(self._registry.slots.values()))
+        slots = self._gradients.written(list(self._registry.slots.values()), call.site)
         sketch = None
         if graph:
             sketch = _difference(_sketch(slots), before)
@@ -107,11 +109,16 @@ class Passes:
         self._report(call, slots, graph, sketch, failed=error is not None)
         self._attention.count()
 
+    def reentered(self, node: Node) -> None:
+        """This node's backward is running another, as a checkpoint's does, whatever its class is called."""
+        if function := function_of(node):
+            self._registry.reentrant.add(backward_code(function))
+
     def catch_up(self, slots: list[Slot]) -> None:
         """Report what has happened to these gradients, also from a hook in the middle of a backward."""
         if self.running is None:
             self._gradients.settle(slots, thorough=False)
-        elif written := self._gradients.written(slots):
+        elif written := self._gradients.written(slots, self.running.site):
             self._report(self.running, written, None, None, failed=False)
 
     def culprit(self) -> Culprit | None:
@@ -148,11 +155,11 @@ class Passes:
         order = walk.edges if walk else inputs_first(loss.grad_fn for loss in call.losses if loss.grad_fn)
         nodes = [node for node in order if is_singular(node)][-4 * _MOST_TRIPWIRES :]
         sites: list[Site | None] = [None] * len(nodes)
-        if [name for name, _ in known] == list(map(operation, nodes)):
+        if [name for name, _ in known] == list(map(label, nodes)):
             sites = [site for _, site in known]
         if walk and call.site in self._names:
             sites = [site or walk.site_of(node) for node, site in zip(nodes, sites, strict=True)]
-            self._singular[call.site] = list(zip(map(operation, nodes), sites, strict=True))
+            self._singular[call.site] = list(zip(map(label, nodes), sites, strict=True))
         return Tripwire(self._hooks, zip(nodes, sites, strict=True)) if nodes else None
 
 

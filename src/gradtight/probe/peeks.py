@@ -14,14 +14,12 @@ class Peek(Enum):
     TEST = "asks whether there is one, or what kind"
     WIPE = "clears it"
     CLAMP = "clips it by value"
-    NORM = "takes its norm, as logging does"
     READ = "may do anything"
 
 
 _METHODS = {
     **dict.fromkeys(("zero_", "fill_", "detach_", "requires_grad_"), Peek.WIPE),
     **dict.fromkeys(("clamp_", "clip_"), Peek.CLAMP),
-    "norm": Peek.NORM,
 }
 
 # Hashing a code object is slow, so the key has its id and the value keeps it alive.

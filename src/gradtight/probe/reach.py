@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
-from gradtight.probe.nodes import Node, edges, is_leaf, operation
+from gradtight.probe.nodes import Node, backward_code, edges, function_of, is_leaf
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
 
 _REACH = "gradtight.reach"
@@ -32,7 +32,8 @@ def own_bits(node: Node, registry: Registry) -> int:
             return slot.bit
         return registry.slot(leaf).bit if type(leaf) is nn.Parameter else INPUT
     # A reentrant checkpoint's parameters are in a graph that does not exist yet.
-    return HIDDEN if operation(node).startswith("Checkpoint") else 0
+    function = function_of(node)
+    return HIDDEN if function and backward_code(function) in registry.reentrant else 0
 
 
 def reach(root: Node, registry: Registry) -> int:

@@ -4,13 +4,16 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.utils.checkpoint import CheckpointFunction
 
 from gradtight.probe.events import Event, Gone, Opt, Param, Params
 from gradtight.probe.names import Names
+from gradtight.probe.nodes import backward_code
 from gradtight.probe.origins import Origins
 from gradtight.probe.sites import Site
 from gradtight.probe.steps import inner_optimizers
@@ -35,6 +38,10 @@ class Slot:
     """The gradient's extremes before the program could change it."""
     read: bool = False
     assigned: bool = False
+    writer: Site | None = None
+    """The backward that wrote the tensor which is in `.grad`."""
+    fetches: int = 0
+    """How often the program has fetched it since, other than to test or clear it."""
     always_read: bool = False
     weight: float | None = None
     stepped: bool = False
@@ -49,9 +56,13 @@ class Owner:
     slots: list[Slot] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     mask: int = 0
-    steps: int = 0
+    ruined: bool = False
     last_pass: int = 0
     """How many backward passes there had been at its last step."""
+
+    @property
+    def steps(self) -> int:
+        return self.opt.steps
 
 
 def params_of(slots: Iterable[Slot]) -> Params:
@@ -68,6 +79,9 @@ class Registry:
         self.early: list[Names] = []
         """What was in sight when each of the first optimizers was made."""
         self.on_new: Callable[[Slot], object] = lambda slot: None
+        self.reentrant: set[object] = {backward_code(CheckpointFunction)}
+        """The code of the autograd Functions whose backward has been seen to run another."""
+        self._numbers = count(1)
         self._origins = origins
         self._emit = emit
         self._by_bit: dict[int, Slot] = {}
@@ -85,7 +99,7 @@ class Registry:
             self._bury()
             bit = self._free_bits.pop() if self._free_bits else 4 << len(self._by_bit)
             # A lazy module's parameter refuses `.shape`.
-            param = Param(f"parameter{list(tensor.size())}", tuple(tensor.size()))
+            param = Param(f"parameter{list(tensor.size())}", tuple(tensor.size()), number=next(self._numbers))
             slot = Slot(_nothing, param, bit, opaque=not issubclass(type(tensor), nn.Parameter))
             self._hold(slot, tensor)
             self.slots[key] = self._by_bit[bit] = slot
@@ -132,7 +146,7 @@ class Registry:
             self._bury()
             reference = weakref.ref(optimizer, lambda _: self._dead.append((key, new)))
             kind = type(optimizer).__name__
-            new = owner = self.owners[key] = Owner(reference, Opt(kind, kind))
+            new = owner = self.owners[key] = Owner(reference, Opt(kind, kind, number=next(self._numbers)))
             self._unnamed.append(owner)
         tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
         if list(map(id, tensors)) != owner.ids:
@@ -192,7 +206,7 @@ class Registry:
 
     def _fill(self, owner: Owner, tensors: Iterable[Tensor]) -> None:
         slots = [self.slot(tensor) for tensor in tensors]
-        owner.opt.grown |= owner.steps > 0 and len(slots) > len(owner.slots)
+        owner.opt.grown |= owner.opt.steps > 0 and len(slots) > len(owner.slots)
         self._fill_owners(owner, slots)
         owner.ids = [id(slot.tensor()) for slot in slots]
         owner.mask = sum({slot.bit for slot in slots})

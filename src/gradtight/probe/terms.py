@@ -3,16 +3,12 @@
 from typing import NamedTuple
 
 from gradtight.probe.events import Cut, Params, Term
-from gradtight.probe.flows import Flow, is_scalar
+from gradtight.probe.flows import Flow
 from gradtight.probe.graph import Walk
-from gradtight.probe.nodes import OPERANDS, SITE, Node, is_leaf
+from gradtight.probe.nodes import OPERANDS, SITE, Node, is_leaf, is_scalar
 from gradtight.probe.reach import inputs_first
 from gradtight.probe.registry import HIDDEN, INPUT, Registry
 from gradtight.probe.sites import Site
-from gradtight.probe.values import is_round
-
-# The same value by another route differs by rounding in 32 bits.
-_ROUNDING = 1e-5
 
 
 class Operand(NamedTuple):
@@ -54,12 +50,11 @@ def find_terms(walk: Walk) -> list[Term]:
         open_ended = bool(mask & INPUT) and not all(map(is_scalar, inputs_first([node])))
         if open_ended and mask != INPUT:
             continue
-        # A constant with a live term's value is that term with its other side detached, as in VQ-VAE.
-        twin = operand.value and any(is_round(operand.value / value, _ROUNDING) for value in live_values)
-        if mask or not (twin or site in surrogates):
+        if mask or site not in surrogates:
+            ratios = tuple(operand.value / value for value in live_values) if operand.value and not mask else ()
             doubtful = operand.value is None and not operand.per_sample
             dead = behind(operand.flow, walk.registry, trainable=True)
-            terms.append(Term(site, walk.registry.params(mask), dead, doubtful, open_ended))
+            terms.append(Term(site, walk.registry.params(mask), dead, doubtful, open_ended, ratios))
     return terms
 
 

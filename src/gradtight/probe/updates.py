@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from gradtight.probe.attention import Attention
@@ -12,6 +12,7 @@ from gradtight.probe.gradients import Gradients, gradient_of
 from gradtight.probe.passes import Passes
 from gradtight.probe.registry import Owner, Registry, Slot, params_of
 from gradtight.probe.replicas import Replicas
+from gradtight.probe.ruins import find_ruin
 from gradtight.probe.steps import StepCall
 from gradtight.probe.values import fingerprint, is_finite, norms
 
@@ -71,6 +72,8 @@ class Updates:
         else:
             self._attention.wake()
             self._passes.catch_up(owner.slots)
+            if norm is None or not math.isfinite(norm):  # perhaps because some network's weights already are
+                self._check_weights(self._registry.owners.values())
             standard = type(call.optimizer).__module__.startswith("torch.")
             weights = None if standard or call.skipped else _ends(slots)
             self.pending = _Pending(self._describe(owner, call, slots, norm), slots, weights)
@@ -78,7 +81,7 @@ class Updates:
             self._closeup.stepped(owner, slots, call.site)
             if call.rounds == 1:
                 self._replicas.sample(owner, call.site)
-                owner.steps += 1
+                owner.opt.steps += 1
         self._gradients.busy = True
 
     def step_end(self, call: StepCall) -> None:
@@ -87,6 +90,10 @@ class Updates:
             if pending := self.pending:
                 self.pending = None
                 self._conclude(pending)
+            owner = self._registry.owners.get(id(call.optimizer))
+            # NaN in rows that no batch uses never shows in a loss. Looking at steps 1, 2, 4, ... costs next to nothing.
+            if owner and not call.skipped and owner.opt.steps.bit_count() == 1:
+                self._check_weights([owner])
             was_dozing = self._attention.dozing
             if not self._passes.running:
                 self._attention.rest()
@@ -104,12 +111,18 @@ class Updates:
             self.pending = None
             self._emit(pending.step)
 
+    def _check_weights(self, owners: Iterable[Owner]) -> None:
+        for owner in list(owners):
+            if not owner.ruined and (ruin := find_ruin(owner)):
+                owner.ruined = True
+                self._emit(ruin)
+
     def _conclude(self, pending: _Pending) -> None:
         step, slots = pending.step, pending.slots
         if step.non_finite and all(is_finite(s.tensor()) for s in slots if s.param in step.non_finite):
             step.non_finite = frozenset()
         if pending.weights and step.norm and pending.weights == _ends(slots):
-            self._emit(Read(params_of(slots)))
+            self._emit(Read(params_of(slots), consumed=True))
         else:
             self._emit(step)
         if pending.weights is not None:

@@ -60,26 +60,19 @@ def norms(tensors: list[Tensor]) -> list[float]:
 
 
 def sample(tensor: Tensor) -> Any:
-    """Evenly spaced values as a NumPy array, scaled so that its norm estimates the tensor's."""
+    """Evenly spaced values on the CPU, scaled so that its norm estimates the tensor's."""
     if tensor.layout is not torch.strided:
         return None
     flat = dense(tensor).reshape(-1)
     # An odd stride does not fall in step with the usual power-of-two widths.
     picked = flat[:: len(flat) // _SAMPLES | 1]
-    return picked.cpu().double().numpy() * math.sqrt(len(flat) / len(picked))
+    return picked.cpu().double() * math.sqrt(len(flat) / len(picked))
 
 
 def looks_designed(weight: nn.Parameter) -> bool:
     """A filter bank or a basis has few distinct values, unlike anything drawn at random."""
     values = dense(weight).reshape(-1)[:_SAMPLES].abs()
     return weight.ndim > 1 and 1 < len(values.unique()) <= len(values) // 2
-
-
-def is_round(number: float, tolerance: float = 1e-7) -> bool:
-    """It or its reciprocal has two significant digits at most, as a weight that someone typed has."""
-    if number == 0 or not math.isfinite(number):
-        return False
-    return any(math.isclose(n, float(f"{n:.1e}"), rel_tol=tolerance) for n in (number, 1 / number))
 
 
 def _wide(tensor: Tensor) -> torch.dtype:

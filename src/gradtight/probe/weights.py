@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtight.probe.events import Opt, Params
+from gradtight.probe.events import Edit, Event, Opt, Params
 from gradtight.probe.registry import Registry, Slot, params_of
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.stale import Change, now
@@ -17,10 +17,11 @@ _MOST_CHANGES = 256
 
 
 class Weights:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, emit: Callable[[Event], object]) -> None:
         self.changes: dict[Opt | Site, Change] = {}
         """The last change by each optimizer, and by each line that edits."""
         self._registry = registry
+        self._emit = emit
         self._trained: dict[int, Slot] = {}
         self._unedited: dict[Slot, float] = {}
 
@@ -65,6 +66,7 @@ class Weights:
         after = fingerprint(slot.tensor())
         if repr(after) == repr(before):
             return
+        self._emit(Edit(params_of([slot])))
         original = self._unedited.setdefault(slot, before)
         if original != before and math.isclose(after, original, rel_tol=1e-6):  # put back as it was
             for change in self.changes.values():

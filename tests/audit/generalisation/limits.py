@@ -1,7 +1,6 @@
 """The cases that the audit gets wrong, each with the reason."""
 
 FALSE_ALARMS = {
-    "paired_and_unpaired_batches_share_a_decoder": "the same graphs as an actor's loss that leaks into its critic",
     "one_long_epoch_then_the_scheduler": "the program ends before its scheduler's first turn, as if it had none",
 }
 MISSES = {

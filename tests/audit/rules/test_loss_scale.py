@@ -7,6 +7,7 @@ EVENTS = {
     "unscale": lambda net: e.Unscale(net, 1024.0, at(11)),
     "clip": lambda net: e.Clip(net, at(12), 1.0),
     "scaled clip": lambda net: e.Clip(net, at(12), 0.1 * 1024),
+    "ask": lambda net: e.AskScale(),
     "divide": lambda net: e.Rescale(net, 1 / 1024),
 }
 
@@ -41,7 +42,7 @@ def test_the_net_scale_is_reported(scale, names, words):
     assert words in fault.message
 
 
-@pytest.mark.parametrize("names", [["unscale", "clip"], ["divide"], ["scaled clip", "unscale"]])
+@pytest.mark.parametrize("names", [["unscale", "clip"], ["divide"], ["ask", "scaled clip", "unscale"]])
 def test_ways_to_come_out_at_one(names):
     assert run(1024.0, names) == []
 

@@ -27,9 +27,9 @@ def test_skipping_a_few_bad_batches_is_a_note():
     assert windows(lambda batch: batch not in (3, 11, 20)).verdicts() == [("lost-grad", "note", 10)]
 
 
-@pytest.mark.parametrize(("norm_only", "rules"), [(False, []), (True, ["lost-grad"])])
-def test_a_copy_is_a_use_but_a_logged_norm_is_not(norm_only, rules):
-    story = windows(lambda batch: batch % 4 == 3, lambda net: [e.Read(net, norm_only=norm_only)])
+@pytest.mark.parametrize(("handed_on", "rules"), [(True, []), (False, ["lost-grad"])])
+def test_a_look_is_a_use_only_if_something_is_written_back(handed_on, rules):
+    story = windows(lambda batch: batch % 4 == 3, lambda net: [e.Read(net), *[e.Assign(net)] * handed_on])
     assert [fault.rule for fault in story.faults()] == rules
 
 

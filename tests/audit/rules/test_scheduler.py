@@ -26,11 +26,12 @@ def test_never_stepped(epochs, complete, severity):
     assert story.verdicts(complete) == [("scheduler", severity, 2)]
 
 
-@pytest.mark.parametrize(("kind", "expected"), [("SequentialLR", []), ("LinearLR", [("scheduler", "note", 3)])])
-def test_a_later_scheduler_may_be_waiting_for_its_turn(kind, expected):
+@pytest.mark.parametrize(("holds", "expected"), [(True, []), (False, [("scheduler", "note", 3)])])
+def test_a_later_scheduler_may_be_waiting_for_its_turn(holds, expected):
     opt = optimizer("opt", network("net"))
     story = Story()
-    warm_up, _decay = made(story, opt, kind), made(story, opt, "CosineAnnealingLR", 3)
+    warm_up, decay = made(story, opt), made(story, opt, "CosineAnnealingLR", 3)
+    warm_up.holds = frozenset([decay] * holds)
     for _ in range(6):
         story.update(10, opt)
         story.tell(e.Tick(warm_up, at(13)))

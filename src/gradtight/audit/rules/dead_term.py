@@ -15,6 +15,10 @@ def check(history: History) -> Iterator[Fault]:
         reported = {cut for _, cut, live in loss.terms if not live.isdisjoint(served)}
         for repeat in loss.terms.values():
             term = repeat.example
+            # A constant that stays in proportion to a live term is that term with its other side detached: the
+            # codebook loss of a VQ-VAE whose codebook is frozen.
+            if term.ratios:
+                continue
             steady = repeat.count >= 2 and 5 * repeat.count >= 4 * (loss.sums[term.site] - repeat.since)
             dead = _dead(history, term, served) if steady and not (term.open_ended and loss.tapped) else {}
             if news := {cut: params for cut, params in dead.items() if cut not in reported}:
@@ -42,7 +46,7 @@ def _dead(history: History, term: Term, served: Opts) -> dict[Cut, Params]:
 def _whole(history: History, loss: Loss) -> Iterator[Fault]:
     """A term with a backward of its own, all of which falls on networks that other losses train."""
     fed = {opt for other in history.losses.values() for opt in other.feeds}
-    if loss.normed or not loss.writes <= fed or not all(opt in loss.lost for opt in loss.writes):
+    if loss.looked or not loss.writes <= fed or not all(opt in loss.lost for opt in loss.writes):
         return
     if any(history.taken(param) or history.by_hand(param) for param in history.orphans.get(loss, ())):
         return

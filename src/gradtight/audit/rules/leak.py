@@ -23,7 +23,7 @@ class _Case(NamedTuple):
 def check(history: History) -> Iterator[Fault]:
     yield from _between_backwards(history)
     for loss in history.losses.values():
-        for first, second in sorted(loss.order, key=lambda pair: [opt.name for opt in pair]):
+        for first, second in sorted(loss.order, key=lambda pair: [opt.number for opt in pair]):
             if first in loss.feeds and loss.count > 1:
                 yield from _within_one_backward(history, loss, first, second)
                 yield from _within_one_optimizer(history, loss, first, second)
@@ -46,7 +46,7 @@ def _between_backwards(history: History) -> Iterator[Fault]:
 
 
 def _fault(history: History, case: _Case, count: int, shares: list[float]) -> Fault:
-    mix, part, foreign, own, (other, downstream) = case
+    mix, part, foreign, own, (other, downstream, _) = case
     opt, params, course = mix.opt, mix.params[part], history.course(mix.opt)
     way = "on its way to" if downstream else "as well as"
     goal = (named(set(other.params) - params) or other.name) if other else "an input"
@@ -57,16 +57,17 @@ def _fault(history: History, case: _Case, count: int, shares: list[float]) -> Fa
         Spot(course.cleared, "clear", f"clears {opt.name}, but not in between"),
         Spot(foreign.made if foreign.site.in_library else None, "forward", "computes that loss"),
     ]
-    # Once is what a change of stage leaves behind. One backward may serve both an attack and the training.
+    # A single leak is usually the last generator step of a warm-up, so it is only a note. One backward may serve both
+    # an attack and the training.
     doubt = (count == 1 and course.steps > 2) or (other is None and foreign.count < 1.5 * own.count)
     message = f"{opt.name} steps on gradient from {foreign.label}, which is meant for {other.name if other else goal}"
     fix = _fix(case, course.steps) + ", or use gradtight.Updater"
-    severity: Severity = "note" if doubt else "error"
+    severity: Severity = "note" if doubt or case.stray.doubtful else "error"
     return Fault("leak", severity, f"{message} {times(count, course.steps)}", fix, spots, count, opt, params, foreign)
 
 
 def _fix(case: _Case, steps: int) -> str:
-    mix, part, foreign, own, (other, downstream) = case
+    mix, part, foreign, own, (other, downstream, _) = case
     opt, order = mix.opt, [ingredient.loss for ingredient in mix.params]
     # Clearing helps only if the foreign gradient comes first, and nothing is being accumulated.
     if order.index(part.loss) < order.index(own) and own.count <= steps + 1 and own.site.line != mix.site.line:

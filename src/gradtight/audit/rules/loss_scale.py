@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from gradtight.audit.faults import Fault, Spot, times
 from gradtight.audit.history import History, Loss, Misscaled
+from gradtight.audit.scale_book import allows_for_scale
 from gradtight.probe.sites import Site
 
 
@@ -12,7 +13,7 @@ def check(history: History) -> Iterator[Fault]:
     # A step on the wrong scale is the root of a clip on it.
     for case in sorted(history.misscaled.values(), key=lambda case: case.at_clip):
         # Scaled gradient that only passes through is no concern of this optimizer's clip.
-        if case.opt not in reported and case.opt in case.loss.used:
+        if case.opt not in reported and case.opt in case.loss.used and not allows_for_scale(history, case):
             reported.add(case.opt)
             yield _fault(history, case)
     for loss in history.losses.values():
@@ -66,6 +67,6 @@ def _penalty(loss: Loss, site: Site, scale: float) -> Fault:
         "divide the result of autograd.grad by scaler.get_scale() before using it",
         [Spot(site, "grad", "differentiates a scaled loss"), Spot(loss.made, "term"), Spot(loss.site, "backward")],
         loss.count,
-        min(loss.feeds, key=lambda opt: opt.name),
+        min(loss.feeds, key=lambda opt: opt.number),
         loss=loss,
     )

@@ -15,7 +15,7 @@ def check(history: History) -> Iterator[Fault]:
         losses = [
             loss
             for loss, count in course.waiting.items()
-            if count >= _FEWEST and (opt in loss.nonzero or not loss.measured) and not loss.read[opt]
+            if count >= _FEWEST and (opt in loss.nonzero or not loss.measured) and not (loss.read[opt] or loss.kept)
         ]
         if not losses or _trained_otherwise(history, opt, course):
             continue
@@ -33,7 +33,7 @@ def _trained_otherwise(history: History, opt: Opt, course: Course) -> bool:
 
 
 def _never(history: History, opt: Opt, course: Course, loss: Loss) -> Severity | None:
-    if (loss.tapped or loss.normed) and not loss.feeds and not (course.clears or history.steps):
+    if (loss.tapped or loss.looked) and not loss.feeds and not (course.clears or history.steps):
         return None
     if not loss.feeds:
         # With no step at all, a run that was cut short may still be inside its first window.

@@ -1,16 +1,19 @@
-"""A step uses NaN or Inf."""
+"""A step uses NaN or Inf, or makes it."""
 
 from collections.abc import Iterator
 
 from gradtight.audit.faults import Fault, Spot, named
 from gradtight.audit.history import History
-from gradtight.probe.events import Culprit
+from gradtight.probe.events import Culprit, Ruin
 
 # A scaler halves its scale at each skip, so this many in a row are not its search for the right one.
 _SKIPS = 20
 
 
 def check(history: History) -> Iterator[Fault]:
+    if history.ruin:
+        yield _ruined(history, history.ruin)
+        return
     cases = [(course.non_finite, opt) for opt, course in history.courses.items() if course.non_finite]
     if cases:  # once one network's weights are NaN, the others' follow
         case, opt = min(cases, key=lambda pair: pair[0].order)
@@ -44,6 +47,22 @@ def check(history: History) -> Iterator[Fault]:
                 opt,
                 loss=loss,
             )
+
+
+def _ruined(history: History, ruin: Ruin) -> Fault:
+    opt = ruin.opt
+    if ruin.lost_eps:
+        eps, dtype = ruin.lost_eps
+        fix = f"the eps of {opt.name}, {eps:g}, is 0 in {dtype}, so its step divides by 0: "
+        fix += "raise eps to 1e-4, or keep the weights in float32 and use autocast" if eps else "make it positive"
+    else:
+        fix = f"check the rate and the settings of {opt.name}, its loaded state, and any edit of the weights by hand"
+    spots = [
+        Spot(history.course(opt).site, "step", f"left NaN or Inf in {named(ruin.params)}"),
+        Spot(opt.made, "optimizer", f"makes {opt.name}"),
+    ]
+    message = f"the weights that {opt.name} steps became NaN or Inf before any gradient was seen to"
+    return Fault("non-finite", "error", message, fix, spots, opt=opt, params=ruin.params)
 
 
 def _spot(culprit: Culprit | None) -> Spot:

@@ -7,7 +7,6 @@ from gradtight.audit.history import History, Scheduling
 from gradtight.probe.events import Opt, Schedule
 
 _FEWEST_STEPS = 4
-_CHAINS = ("SequentialLR", "ChainedScheduler")
 
 
 def check(history: History) -> Iterator[Fault]:
@@ -30,9 +29,8 @@ def _never(history: History, schedule: Schedule, state: Scheduling, alone: bool)
     opt = max(schedule.drives, key=lambda opt: history.course(opt).steps)
     course = history.course(opt)
     steps = course.steps - state.driven_steps
-    chained = any(
-        s.kind in _CHAINS and seen.ticks and s.drives == schedule.drives for s, seen in history.schedules.items()
-    )
+    # A scheduler that another one holds gets its turn from that one.
+    chained = any(schedule in other.holds for other in history.schedules)
     if steps < _FEWEST_STEPS or chained:
         return None
     sure = alone and _has_had_its_turn(history, schedule, opt)
@@ -66,11 +64,13 @@ def _has_had_its_turn(history: History, schedule: Schedule, opt: Opt) -> bool:
 def _doubled(history: History, schedule: Schedule, state: Scheduling, scheduled: set[Opt]) -> Fault | None:
     """Two schedulers of one kind step side by side on one optimizer, and another optimizer has none."""
     fellows = {other: seen for other, seen in history.schedules.items() if other.drives == schedule.drives}
-    twins = len(fellows) == 2 and len({(other.kind, seen.ticks, seen.born) for other, seen in fellows.items()}) == 1
+    # Two that are given different functions are two schedules, such as a warm-up and a decay.
+    shapes = [(other.kind, other.functions, seen.ticks, seen.born) for other, seen in fellows.items()]
+    twins = len(shapes) == 2 and shapes[0] == shapes[1]
     bare = [opt for opt, course in history.courses.items() if course.steps > 1 and opt not in scheduled]
-    if not (twins and bare and state.ticks > 1 and schedule.kind != "LambdaLR"):
+    if not (twins and bare and state.ticks > 1):
         return None
-    driven = min(opt.name for opt in schedule.drives)
+    driven = min(schedule.drives, key=lambda opt: opt.number).name
     spots = [Spot(schedule.made, "definition", f"is the second on {driven}"), Spot(state.site, "scheduler")]
     message = f"two {schedule.kind}s drive {driven}, and none drives {bare[0].name}"
     fix = f"make one of them on {bare[0].name}"
@@ -87,7 +87,8 @@ def _misdirected(history: History, schedule: Schedule, state: Scheduling, schedu
     for opt, course in history.courses.items():
         rebuilt = course.first_step > retired and [param.shape for param in opt.params] in shapes
         successor = not params.isdisjoint(opt.params) or ((abandoned or rebuilt) and state.ticks > 1)
-        if successor and opt not in scheduled and course.last_step > retired and opt.kind != "LBFGS":
+        # An optimizer that finds its own step length, as L-BFGS does after Adam, needs no schedule.
+        if successor and opt not in scheduled and course.last_step > retired and not course.searches:
             return Fault(
                 "scheduler",
                 "error",

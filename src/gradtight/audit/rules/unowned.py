@@ -1,5 +1,6 @@
 """Parameters that are meant to train belong to no optimizer."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
@@ -43,15 +44,30 @@ def check(history: History) -> Iterator[Fault]:
     found: dict[tuple[Reason, Opt], tuple[Loss, set[Param]]] = {}
     # A loss that serves nobody, as an attack's, shows no intent. One that serves few is nearer the mark.
     for loss in sorted(history.orphans, key=lambda loss: -len(loss.feeds & loss.writes) / (len(loss.writes) or 1)):
-        for param in history.orphans[loss] if loss.feeds else ():
+        if not loss.feeds:
+            continue
+        opt = max(loss.feeds, key=lambda opt: _claim(opt, spare))
+        for param in sorted(history.orphans[loss], key=lambda param: param.number):
             if param in owned or param in history.hooked or history.by_hand(param):
                 continue
-            opt = min(loss.feeds, key=lambda opt: (opt not in spare, opt.name))
             if max(counts[param], remade[param.made]) >= _FEWEST and (reason := _reason(history, param, opt, spare)):
                 owned.add(param)
                 found.setdefault((reason, opt), (loss, set()))[1].add(param)
     for (reason, opt), (loss, params) in found.items():
         yield _fault(history, reason, opt, loss, params)
+
+
+def _claim(opt: Opt, spare: dict[Opt, list[Param]]) -> tuple[bool, bool, int, int]:
+    """How likely it is that a forgotten parameter was meant for this one, of the optimizers that a loss feeds.
+
+    First comes one that holds parameters which never run, then one that trains modules and not just an input or a
+    scale, then the one that trains most, and then the one that was made first.
+    """
+    return opt in spare, _trains_modules(opt), sum(math.prod(param.shape) for param in opt.params), -opt.number
+
+
+def _trains_modules(opt: Opt) -> bool:
+    return any(param.origin != "bare" for param in opt.params)
 
 
 def _spare(history: History) -> dict[Opt, list[Param]]:
@@ -83,13 +99,12 @@ def _reason(history: History, param: Param, opt: Opt, spare: dict[Opt, list[Para
     if any(param in loss.measuring for loss in losses):
         return "doubtful"
     # Optimising an input through a fixed network, or thawing one group by group, leaves the rest out.
-    of_modules = any(other.origin != "bare" for other in opt.params)
-    return "fresh" if param.origin in ("fresh", "bare") and of_modules and not opt.grown else "doubtful"
+    return "fresh" if param.origin in ("fresh", "bare") and _trains_modules(opt) and not opt.grown else "doubtful"
 
 
 def _fault(history: History, reason: Reason, opt: Opt, loss: Loss, params: set[Param]) -> Fault:
     remark, fix = _REMARKS[reason]
-    first = min(params, key=lambda param: param.name)
+    first = min(params, key=lambda param: param.number)
     return Fault(
         "unowned",
         _SEVERITIES.get(reason, "error"),

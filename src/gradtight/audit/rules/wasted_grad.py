@@ -32,7 +32,7 @@ def check(history: History) -> Iterator[Fault]:
                 f"freeze or detach {named(params)} for this loss, or pass inputs= to the backward",
                 [Spot(loss.site, "backward")],
                 loss.count,
-                min(loss.writes - served, key=lambda opt: opt.name, default=None),
+                min(loss.writes - served, key=lambda opt: opt.number, default=None),
                 params,
                 loss,
             )
