@@ -47,6 +47,17 @@ def test_an_average_that_is_never_called_is_compared(diff, monkeypatch, always_r
     assert (first.step, first.stage, first.parameter) == (1, "buffers", "shadow.0.weight")
 
 
+def test_a_validation_after_the_last_step_counts_if_it_is_in_train_mode(diff):
+    def validated(training):
+        return run(after=lambda model: model.train(training)(torch.rand(4, 8)))
+
+    assert diff(run(), validated(False)).same
+    assert diff(validated(True), validated(True)).same
+    first = diff(run(), validated(True)).first
+    assert (first.step, first.stage, first.parameter) == (5, "buffers", "model.0.running_mean")
+    assert diff(run(), validated(True), steps=6).same
+
+
 def test_a_port_may_nest_its_modules_otherwise_and_add_constants(diff):
     def wrap(model):
         outer = nn.Sequential(nn.Identity(), *model)

@@ -28,12 +28,13 @@ MOST_BUFFERS = 50_000
 class _Followed:
     slot: int
     name: str
-    shape: tuple[int, ...]
+    kind: str
     hash: int | None = None
     has_changed: bool = False
 
 
 Held = tuple[nn.Module, str, Tensor]
+Known = tuple[_Followed, Tensor]
 
 
 class BufferWatch:
@@ -44,6 +45,9 @@ class BufferWatch:
         self._modules = WeakIdKeyDictionary()
         # For each module, the attributes that have been stepped on. They stay out if their optimizer is dropped.
         self._trained = WeakIdKeyDictionary()
+        self._called = WeakIdKeyDictionary()
+        # The buffers of modules that were called since the last step, which may be gone when the recording ends.
+        self._in_use: dict[int, tuple[dict[str, Any], dict[str, _Followed]]] = {}
         self._slots = count()
         self._looks = self._searches = 0
 
@@ -56,32 +60,30 @@ class BufferWatch:
         hooks.around(nn.Module, "__setstate__", lambda module, *_: self._add(module))
 
     def called(self, network: nn.Module) -> None:
-        """It may have been made before the recording began."""
-        if network not in self._modules:
-            for module in network.modules():
-                self._add(module)
+        if network in self._called:
+            return
+        self._called[network] = None
+        for module in network.modules():
+            self._add(module)  # it may have been made before the recording began
+            if module.training and (known := self._modules[module]):
+                self._in_use[id(known)] = vars(module)["_buffers"], known
+
+    def last_changes(self) -> list[Buffer]:
+        """What calls in train mode have changed after the last step, as a validation without `eval()` does."""
+        found = []
+        for buffers, known in self._in_use.values():
+            found += [(known[key], each) for key, each in buffers.items() if key in known and _is_readable(each)]
+        return _changed(found)
 
     def changes(self, trained: set[int]) -> list[Buffer]:
         """What is new or has changed since the last call. `trained` has the ids of the optimizers' parameters."""
         self._looks += 1
-        held = self._due(self._enrol(list(self._held(trained))))
-        found = hashes(tensor for _, _, tensor in held)
-        changed = [each for each, now in zip(held, found, strict=True) if self._followed(each).hash != now]
-        buffers = []
-        for each, fingerprint in zip(changed, fingerprints(tensor for _, _, tensor in changed), strict=True):
-            module, key, tensor = each
-            followed = self._followed(each)
-            followed.has_changed, followed.hash = followed.hash is not None, fingerprint.hash
-            kind, is_parameter = f"{type(module).__name__}.{key}", isinstance(tensor, nn.Parameter)
-            buffers.append(Buffer(followed.slot, followed.name, kind, followed.shape, is_parameter, fingerprint))
-        return buffers
+        self._called.clear()
+        self._in_use.clear()
+        return _changed(self._due(self._enrolled(list(self._held(trained)))))
 
     def _add(self, module: nn.Module) -> None:
         self._modules.setdefault(module, {})
-
-    def _followed(self, held: Held) -> _Followed:
-        followed: _Followed = self._modules[held[0]][held[1]]
-        return followed
 
     def _held(self, trained: set[int]) -> Iterator[Held]:
         for module in list(self._modules.keys()):
@@ -93,26 +95,38 @@ class BufferWatch:
                 elif key not in self._trained.get(module, ()) and _is_readable(tensor):
                     yield module, key, tensor
 
-    def _enrol(self, held: list[Held]) -> list[Held]:
+    def _enrolled(self, held: list[Held]) -> list[Known]:
         new = [(module, key, tensor) for module, key, tensor in held if key not in self._modules[module]]
         self._searches += bool(new)
         names = Names() if new and self._searches <= MOST_SEARCHES else None
-        for module, key, tensor in new:
+        for module, key, _ in new:
             slot = next(self._slots)
             self.overflowed = slot >= MOST_BUFFERS
             if not self.overflowed:
-                owner = (names and names.of(module)) or type(module).__name__
-                self._modules[module][key] = _Followed(slot, f"{owner}.{key}", tuple(tensor.shape))
-        return [each for each in held if each[1] in self._modules[each[0]]]
+                kind = type(module).__name__
+                owner = (names and names.of(module)) or kind
+                self._modules[module][key] = _Followed(slot, f"{owner}.{key}", f"{kind}.{key}")
+        return [(followed, tensor) for module, key, tensor in held if (followed := self._modules[module].get(key))]
 
-    def _due(self, held: list[Held]) -> list[Held]:
-        if self._looks.bit_count() == 1 or sum(tensor.numel() for _, _, tensor in held) <= ALWAYS_READ_ELEMENTS:
-            return held
-        return [each for each in held if self._is_likely_to_change(each)]
+    def _due(self, known: list[Known]) -> list[Known]:
+        if self._looks.bit_count() == 1 or sum(tensor.numel() for _, tensor in known) <= ALWAYS_READ_ELEMENTS:
+            return known
+        return [
+            (followed, tensor)
+            for followed, tensor in known
+            if followed.has_changed or followed.hash is None or not isinstance(tensor, nn.Parameter)
+        ]
 
-    def _is_likely_to_change(self, held: Held) -> bool:
-        followed = self._followed(held)
-        return followed.has_changed or followed.hash is None or not isinstance(held[2], nn.Parameter)
+
+def _changed(known: list[Known]) -> list[Buffer]:
+    found = hashes(tensor for _, tensor in known)
+    changed = [each for each, now in zip(known, found, strict=True) if each[0].hash != now]
+    buffers = []
+    for (followed, tensor), fingerprint in zip(changed, fingerprints(tensor for _, tensor in changed), strict=True):
+        followed.has_changed, followed.hash = followed.hash is not None, fingerprint.hash
+        shape, is_parameter = tuple(tensor.shape), isinstance(tensor, nn.Parameter)
+        buffers.append(Buffer(followed.slot, followed.name, followed.kind, shape, is_parameter, fingerprint))
+    return buffers
 
 
 def _is_readable(tensor: Any) -> bool:

@@ -63,10 +63,10 @@ class Encoder:
         return self._deflate.compress(data) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
 
     def _buffer(self, buffer: Buffer) -> list[Any]:
-        """In the JSON, which an older reader passes over."""
-        description = () if buffer.slot in self._described else buffer[1:-1]
+        if buffer.slot in self._described:
+            return plain_buffer(buffer)[:2]
         self._described.add(buffer.slot)
-        return [buffer.slot, _pack(buffer.fingerprint).hex(), *description]
+        return plain_buffer(buffer)
 
     def _free_slot(self) -> int:
         taken = {slot for slot, _ in self._slots.values()}
@@ -109,8 +109,16 @@ class Decoder:
         )
 
     def _buffer(self, slot: int, packed: str, *description: Any) -> Buffer:
-        name, kind, shape, is_parameter = self._described.setdefault(slot, list(description))
-        return Buffer(slot, name, kind, tuple(shape), is_parameter, next(_unpack(bytes.fromhex(packed))))
+        return buffer_of(slot, packed, *self._described.setdefault(slot, list(description)))
+
+
+def plain_buffer(buffer: Buffer) -> list[Any]:
+    """For JSON, whose further fields an older reader passes over."""
+    return [buffer.slot, _pack(buffer.fingerprint).hex(), *buffer[1:-1]]
+
+
+def buffer_of(slot: int, packed: str, name: str, kind: str, shape: list[int], is_parameter: bool) -> Buffer:
+    return Buffer(slot, name, kind, tuple(shape), is_parameter, next(_unpack(bytes.fromhex(packed))))
 
 
 def load_json(text: bytes) -> Any:

@@ -74,6 +74,8 @@ class _Walk:
                 if self.first is None:
                     for rank, pair in pairs.items():
                         buffers[rank].add(pair)
+            for rank, kept in buffers.items():
+                kept.add_last(lockstep.last_buffers(rank, self.limit))
         else:
             end = 0, 0, "b" if jobs["a"] else "a"
         if end and self.first is None and (self.limit is None or end[0] < self.limit):

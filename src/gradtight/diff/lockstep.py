@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 
 from gradtight.diff.notes import Notes
 from gradtight.diff.pair import Memory, Pair, match_parameters
-from gradtight.diff.steps import HIDDEN_STEPS, MISSED_CALL, Step
+from gradtight.diff.steps import HIDDEN_STEPS, MISSED_CALL, Buffer, Step
 from gradtight.diff.trace import Stream
 
 # Enough steps to have met the optimizers that take turns from the start.
@@ -64,6 +64,15 @@ class Lockstep:
 
     def partner(self, run: str, rank: int) -> int:
         return rank % self._jobs[run][0].world_size
+
+    def last_buffers(self, rank: int, limit: int | None) -> dict[str, list[Buffer]]:
+        """What changed after the last step, unless the comparison is to end with or before that step."""
+        return {
+            run: stream.last_buffers
+            for run, job in self._jobs.items()
+            for stream in job
+            if stream.rank == self.partner(run, rank) and (limit is None or stream.length < limit)
+        }
 
     def first_end(self) -> tuple[int, int, str] | None:
         """The step at which one run has ended on some rank and the other goes on, that rank, and that run."""

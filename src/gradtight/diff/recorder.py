@@ -57,7 +57,10 @@ class Recorder:
         watch_unscales(self._hooks, self._window.unscaled)
 
     def finish(self, error: BaseException | None = None) -> None:
+        last = self._hooks.run(self._buffers.last_changes)
         self.abandon()
+        if last and self._writer and self._error is None:
+            self._writer.write_last(last)
         if self._error:
             raise GradtightError(f"step {self._written} could not be recorded: {self._error!r}") from self._error
         if self._compiled.missed and not self._told_of_hidden_steps:
@@ -182,8 +185,9 @@ def record(run: Callable[[], object], path: Path) -> None:
     recorder = Recorder(path)
     try:
         run()
-    finally:
+    except BaseException:
         recorder.abandon()
+        raise
     recorder.finish()
     trace.close(path)
 

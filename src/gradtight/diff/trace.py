@@ -12,21 +12,21 @@ import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from gradtight.diff import frames
-from gradtight.diff.codec import Decoder, Encoder, PastLimit, load_json
+from gradtight.diff.codec import Decoder, Encoder, PastLimit, buffer_of, load_json, plain_buffer
 from gradtight.diff.frames import Frame, Kind
-from gradtight.diff.steps import Step
+from gradtight.diff.steps import Buffer, Step
 
 
 class StreamWriter:
     """Appends the steps of one process to a trace that exists."""
 
     def __init__(self, path: Path, *, rank: int, world_size: int, started: int, torch: str) -> None:
-        self._stream = int.from_bytes(os.urandom(4))
+        self._stream = int.from_bytes(os.urandom(4)) or 1  # 0 stands for the whole trace
         self._path = _own_file(path, self._stream)
         self._encoder = Encoder()
         about = {"rank": rank, "world_size": world_size, "started": started, "torch": torch}
@@ -34,6 +34,11 @@ class StreamWriter:
 
     def write(self, step: Step) -> None:
         frames.append(self._path, Frame(Kind.STEP, self._stream, self._encoder.encode(step)))
+
+    def write_last(self, buffers: list[Buffer]) -> None:
+        """An end frame of this stream. An older reader takes it for the trace's, until the real one follows."""
+        end = {"ending": "cut", "unchecked": [], "buffers": list(map(plain_buffer, buffers))}
+        frames.append(self._path, Frame(Kind.END, self._stream, json.dumps(end).encode()))
 
 
 def create(path: Path) -> None:
@@ -81,6 +86,8 @@ class Stream:
     started: int
     torch: str
     length: int = 0
+    last_buffers: list[Buffer] = field(default_factory=list)
+    """Those that changed after the last step."""
 
     def steps(self) -> Iterator[Step]:
         decoder = Decoder()
@@ -126,6 +133,8 @@ def _scan(path: Path, streams: dict[int, Stream]) -> Any:
                 raise ValueError("a rank outside its world")
         elif frame.kind == Kind.STEP:
             streams[frame.stream].length += 1
+        elif frame.stream in streams:
+            streams[frame.stream].last_buffers = [buffer_of(*each) for each in load_json(frame.payload)["buffers"]]
         else:
             end = load_json(frame.payload)
     return end

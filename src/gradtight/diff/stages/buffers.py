@@ -53,12 +53,20 @@ class Buffers:
 
     def add(self, pair: Pair) -> None:
         self._last = pair
+        self._update(pair, {side.name: side.step.buffers or [] for side in pair.sides})
+
+    def add_last(self, changes: dict[str, list[Buffer]]) -> None:
+        """What each run has changed after its last step."""
+        if self._last:
+            self._update(self._last, changes)
+
+    def _update(self, pair: Pair, changes: dict[str, list[Buffer]]) -> None:
         touched = {}
-        for side in pair.sides:
-            for buffer in side.step.buffers or []:
+        for run, buffers in changes.items():
+            for buffer in buffers:
                 key = buffer.kind, buffer.shape
                 touched[key] = self._groups[key]
-                touched[key].add(side.name, buffer)
+                touched[key].add(run, buffer)
         for key, group in touched.items():
             if found := _difference(pair, group):
                 self._apart.setdefault(key, found)
