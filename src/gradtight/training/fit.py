@@ -4,23 +4,16 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from weakref import WeakKeyDictionary
-
-import torch
 
 from gradtight.errors import GradtightError
-from gradtight.training.data.batches import Batches
-from gradtight.training.generators import generators_of
 from gradtight.training.inventory import Inventory
+from gradtight.training.loop.memory import memory_of
 from gradtight.training.loop.options import Options
 from gradtight.training.loop.run import Run
 from gradtight.training.replicas.world import explaining_lost_ranks
 
 if TYPE_CHECKING:
     from gradtight.training.engine import Engine
-
-# The step and the place in the data at which each Engine's last fit ended, for a next one without `out`.
-_ENDED: "WeakKeyDictionary[Engine, tuple[int, Batches]]" = WeakKeyDictionary()
 
 
 def fit(
@@ -29,7 +22,8 @@ def fit(
     *,
     steps: int,
     out: str | os.PathLike[str] | None = None,
-    resume: bool = True,
+    resume: bool | str | os.PathLike[str] = True,
+    new_settings: bool = False,
     validate: Callable[[], Mapping[str, Any] | None] | None = None,
     validate_every: int | None = None,
     log_every: int = 10,
@@ -54,6 +48,9 @@ def fit(
         steps: The whole run's total of batches, including those before a resume.
         out: The folder for `metrics.jsonl` and `checkpoints/`. With it, SIGTERM and Ctrl-C save first.
         resume: Go on from the newest checkpoint in `out`. If False, a folder that holds a run is refused.
+            A checkpoint's path starts from that one, unless `out` has a newer one that an earlier such start led to.
+        new_settings: Let the program's rates, schedules, other settings, `config`, data and callbacks differ from the
+            checkpoint's. They apply from the resumed step, with schedules as if they had been in force from the start.
         validate: Returns a dict of numbers, logged as `val/NAME`. It runs on every rank, in eval mode
             without gradients, at step 0, every `validate_every` steps and at the end.
         log_every: Steps to a row, which holds the means since the row before.
@@ -68,7 +65,8 @@ def fit(
     options = Options(
         steps=steps,
         out=None if out is None else Path(out).expanduser().absolute(),
-        resume=resume,
+        resume=Path(resume).expanduser().resolve() if isinstance(resume, str | os.PathLike) else resume,
+        new_settings=new_settings,
         validate=validate,
         validate_every=validate_every,
         log_every=log_every,
@@ -80,21 +78,13 @@ def fit(
         tensorboard=tensorboard,
         progress=progress,
     )
-    held = Inventory(engine)
-    batches = _batches(engine, loader, held.device)
-    try:
-        with explaining_lost_ranks():
-            row = Run(held, batches, options).complete()
-    finally:
-        batches.pause()
-    _ENDED[engine] = engine.step_count, batches
-    return row
-
-
-def _batches(engine: "Engine", loader: Iterable[Any], device: torch.device) -> Batches:
     if isinstance(loader, Mapping | str) or not (isinstance(loader, Iterable) or hasattr(loader, "__getitem__")):
         raise GradtightError(f"fit needs a DataLoader or a list of batches, not a {type(loader).__name__}.")
-    step, batches = _ENDED.pop(engine, (None, None))
-    if batches is not None and batches.loader is loader and step == engine.step_count:
-        return batches
-    return Batches(loader, generators_of(engine.state, device))
+    held = Inventory(engine)
+    memory = memory_of(engine)
+    batches = memory.batches_of(loader, held)
+    try:
+        with explaining_lost_ranks():
+            return Run(held, batches, options, memory).complete()
+    finally:
+        batches.pause()

@@ -49,6 +49,12 @@ def set_state(generator: Any, state: Any) -> None:
         generator.set_state(state)
 
 
+def same_state(one: Any, other: Any) -> bool:
+    if isinstance(one, dict):
+        return all(same_state(value, other[key]) for key, value in one.items())
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
+
+
 def get_states(generators: Generators) -> dict[str, Any]:
     return {name: get_state(generator) for name, generator in generators.items()}
 

@@ -1,6 +1,6 @@
 """What a checkpoint holds of an Engine, and putting it back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -31,42 +31,66 @@ def contents(held: Inventory) -> dict[str, Any]:
         "modules": {name: plain_names(m, m.state_dict()) for name, m in held.modules.items()},
         "parameters": held.bare_parameters,
         "updaters": {name: updater.state_dict() for name, updater in held.engine.updaters.items()},
+        "scalers": _frameworks_scalers(held),
         "state": held.engine.state,
         "callbacks": held.stateful_callbacks,
     }
 
 
-def load_networks(held: Inventory, saved: Saved, windows: Iterable[Saved] = ()) -> None:
-    """Modules and Updaters. Open windows become the mean of those in `windows`, if there are any."""
+def load_networks(held: Inventory, saved: Saved, windows: Iterable[Saved] = (), renewed: Collection[str] = ()) -> None:
+    """Modules and Updaters. Open windows become the mean of those in `windows`, if there are any.
+
+    The Updaters named in `renewed` keep the scheduler that they have.
+    """
     (tree, tensors), device = saved, held.device
     for name, module in held.modules.items():
-        _load_module(name, module, tree["modules"][name], Decoder(tensors, device))
+        load_module(name, module, tree["modules"][name], Decoder(tensors, device))
     Decoder(tensors, device, in_place=True).decode(tree["parameters"], held.bare_parameters)
+    for name, scaler in _frameworks_scalers(held).items():
+        if name in tree.get("scalers", {}):
+            Decoder(tensors, device).decode(tree["scalers"][name], scaler, name)
     for name, updater in held.engine.updaters.items():
-        decoder = Decoder(tensors, device, _mesh_of(updater.parameters()))
-        state = decoder.decode(tree["updaters"][name], updater.state_dict() | {"window": None}, name)
+        decoder, own = Decoder(tensors, device, _mesh_of(updater.parameters())), updater.state_dict()
+        # A change in any of these has been refused by now, unless it was asked for.
+        kept = ["accumulate", *["scheduler"] * (name in renewed)]
+        if None in (own["scaler"], tree["updaters"][name]["scaler"]):
+            kept.append("scaler")
+        wanted = {key: value for key, value in tree["updaters"][name].items() if key not in kept}
+        state = decoder.decode(wanted, own | {"window": None}, name) | {key: own[key] for key in kept}
         if others := [Decoder(data, device).decode(of["updaters"][name]["window"]) for of, data in windows]:
             state["window"] = _mean_window(others)
         _load_updater(updater, state)
 
 
+def added_state(held: Inventory, saved: Saved) -> list[str]:
+    """The names in `Engine(state=...)` that the checkpoint lacks."""
+    names = saved[0]["state"]
+    return [name for name in held.engine.state if "$" not in names and name not in names]
+
+
 def load_extras(held: Inventory, saved: Saved) -> None:
-    """`Engine(state=...)` and callbacks, in place."""
+    """`Engine(state=...)` and callbacks, in place. Those that the checkpoint lacks stay as they are."""
     (tree, tensors), state = saved, held.engine.state
-    if missing := [name for name in state if "$" not in tree["state"] and name not in tree["state"]]:
-        raise GradtightError(
-            f"The checkpoint has no state named {missing[0]!r}. Leave it out, or choose another folder."
-        )
+    added = {name: state[name] for name in added_state(held, saved)}
     decoder = Decoder(tensors, held.device, _mesh_of(held.parameters), in_place=True)
     decoder.decode(tree["state"], state, "state")
-    decoder.decode(tree["callbacks"], held.stateful_callbacks, "callbacks")
+    state.update(added)
+    for name, callback in held.stateful_callbacks.items():
+        if name in tree["callbacks"]:
+            decoder.decode(tree["callbacks"][name], callback, f"callbacks/{name}")
+
+
+def _frameworks_scalers(held: Inventory) -> dict[str, Any]:
+    """Under `fit`, no framework takes a checkpoint of its own that would hold its loss scale."""
+    updaters = held.engine.updaters
+    return {name: updater.scaler for name, updater in updaters.items() if updater._core.host.borrows_scaler}
 
 
 def _mesh_of(parameters: Iterable[Tensor]) -> DeviceMesh | None:
     return next((p.device_mesh for p in parameters if isinstance(p, DTensor)), None)
 
 
-def _load_module(name: str, module: nn.Module, saved: dict[str, Any], decoder: Decoder) -> None:
+def load_module(name: str, module: nn.Module, saved: dict[str, Any], decoder: Decoder) -> None:
     state = module.state_dict()
     for plain, key in plain_names(module, {key: key for key in state}).items():
         state[key] = decoder.decode(saved[plain], state[key], f"{name}/{plain}")

@@ -18,6 +18,8 @@ from gradtight.training.checkpoints.tensors import layout_of
 from gradtight.training.generators import GENERATOR_TYPES, get_state
 
 COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
+# Far more than any real state has, and far less than Python's limit on recursion.
+DEEPEST = 64
 
 
 def is_stateful(value: object) -> bool:
@@ -29,8 +31,20 @@ class Encoder:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
+        self._depth = 0
 
     def encode(self, value: Any, path: str) -> Any:
+        if self._depth == DEEPEST:
+            raise GradtightError(
+                f"Cannot checkpoint {path:.60}...: it contains itself, or is nested more than {DEEPEST} deep."
+            )
+        self._depth += 1
+        try:
+            return self._encode(value, path)
+        finally:
+            self._depth -= 1
+
+    def _encode(self, value: Any, path: str) -> Any:
         if isinstance(value, np.ndarray | np.generic):
             return self._array(value, path)
         if isinstance(value, float) and not math.isfinite(value):

@@ -1,5 +1,6 @@
 """The files of one checkpoint."""
 
+import errno
 import hashlib
 import json
 import os
@@ -21,6 +22,10 @@ from gradtight.training.replicas.world import from_all, on_first, rank, together
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 SUMS = "SHA256SUMS"
+# Tensors are not in the JSON files, so these have megabytes at most. Parsing takes ten times a file's size in memory.
+LARGEST_TEXT = 2**29
+# What SMB, FUSE and virtual machines' shared folders answer when they have no such thing as a flush.
+_CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 def write(path: Path, manifest: dict[str, Any], tree: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -36,7 +41,7 @@ def damage(path: Path) -> str | None:
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = json.loads((path / MANIFEST).read_bytes())
+    manifest: dict[str, Any] = _read_json(path / MANIFEST)
     if type(manifest["format"]) is int and manifest["format"] != FORMAT:
         raise GradtightError(
             f"{path} has checkpoint format {manifest['format']}, and this gradtight reads format {FORMAT}. "
@@ -48,7 +53,12 @@ def read_manifest(path: Path) -> dict[str, Any]:
 def read_rank(path: Path, index: int) -> tuple[Any, Mapping[str, Tensor]]:
     """A rank's encoded state and its tensors, mapped from the files."""
     tensors = ChainMap(*(load_file(path / f"rank-{i}.safetensors") for i in dict.fromkeys((index, 0))))
-    return json.loads((path / f"rank-{index}.json").read_bytes()), tensors
+    return _read_json(path / f"rank-{index}.json"), tensors
+
+
+def digest(path: Path) -> str:
+    """Stands for a checkpoint's contents, wherever it is moved."""
+    return _sum_line(path / SUMS).split()[0]
 
 
 def flush(path: Path) -> None:
@@ -58,8 +68,27 @@ def flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in _CANNOT_FLUSH:
+            raise
     finally:
         os.close(descriptor)
+
+
+def _read_json(path: Path) -> Any:
+    _check_size(path)
+    try:
+        return json.loads(path.read_bytes())
+    except RecursionError:
+        raise GradtightError(f"{path} is nested too deeply to be a checkpoint's. Restore or remove it.") from None
+
+
+def _check_size(path: Path) -> None:
+    if path.stat().st_size > LARGEST_TEXT:
+        raise GradtightError(
+            f"{path} is over the {LARGEST_TEXT >> 20} MB that a checkpoint's text may have. If it is damaged, remove "
+            "that checkpoint; if Engine(state=...) has that many numbers, keep them in tensors or arrays."
+        )
 
 
 def _not_on_first_rank(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -83,6 +112,7 @@ def _mark(tensor: Tensor) -> str:
 def _write_rank(path: Path, tree: Any, tensors: dict[str, Tensor]) -> str:
     text, data = path / f"rank-{rank()}.json", path / f"rank-{rank()}.safetensors"
     text.write_text(json.dumps(tree, allow_nan=False, separators=(",", ":")))
+    _check_size(text)
     try:
         save_file(tensors, data)
     except SafetensorError as error:
@@ -108,10 +138,12 @@ def _sum_line(path: Path) -> str:
 def _damage(path: Path) -> str | None:
     try:
         ranks = read_manifest(path)["ranks"]
+        _check_size(path / SUMS)
         sums = (path / SUMS).read_text(errors="replace")
         if _sum_line(path / MANIFEST) not in sums:
             return f"{MANIFEST} does not match {SUMS}"
         for index in range(rank(), ranks, world_size()):
+            _check_size(path / f"rank-{index}.json")
             for name in (f"rank-{index}.json", f"rank-{index}.safetensors"):
                 if _sum_line(path / name) not in sums:
                     return f"{name} does not match {SUMS}"

@@ -1,5 +1,6 @@
 """A run's checkpoints/ folder, in which a checkpoint is either whole or absent."""
 
+import math
 import re
 import shutil
 import warnings
@@ -23,6 +24,8 @@ class Folder:
         self._keep = keep
         self._partial = self.path / ".partial"
         self._damaged: list[Path] = []
+        # Checkpoints that the run was started from by name, which are never deleted.
+        self.protected: set[Path] = set()
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -31,6 +34,7 @@ class Folder:
             on_first(lambda: self._lock(stack))
             if not all(together(self.path.is_dir)):
                 raise GradtightError(f"Not every rank can see {self.path}. Put `out` on a shared file system.")
+            on_first(self._finish_replacing)
             yield
 
     def checkpoints(self) -> list[Path]:
@@ -57,6 +61,12 @@ class Folder:
     def tidy(self) -> None:
         """After a resume: set damaged checkpoints aside, and finish what a kill interrupted."""
         on_first(self._tidy)
+
+    def set_aside(self, after: int) -> None:
+        """Rename the checkpoints after this step, which are of another history than the run's from now on."""
+        on_first(self._set_damaged_aside)
+        later = [path for path in self.checkpoints() if step_of(path) > after]
+        on_first(lambda: [_rename(path, "other") for path in later])
 
     @contextmanager
     def adding(self, step: int) -> Iterator[Path]:
@@ -92,16 +102,58 @@ class Folder:
         self._partial.mkdir()
 
     def _publish(self, step: int) -> None:
-        self._partial.rename(self.at(step))
+        path = self.at(step)
+        if path.exists():  # It was saved before its validation, or under other settings.
+            path.rename(path.with_name(f".replaced-{path.name}"))
+        self._partial.rename(path)
         files.flush(self.path)
         files.flush(self.path.parent)
+        self._finish_replacing()
         self._tidy()
 
-    def _tidy(self) -> None:
+    def _finish_replacing(self) -> None:
+        for old in self.path.glob(".replaced-step-*"):
+            path = old.with_name(old.name.removeprefix(".replaced-"))
+            if not path.exists():
+                old.rename(path)
+            elif old.is_symlink():
+                old.unlink()
+            else:
+                shutil.rmtree(old, ignore_errors=True)
+
+    def _set_damaged_aside(self) -> None:
         while self._damaged:
-            path = self._damaged.pop()
-            path.rename(next(new for i in count(1) if not (new := path.with_suffix(f".damaged-{i}")).exists()))
-        shutil.rmtree(self._partial, ignore_errors=True)
-        for name in self._names()[self._keep :] if self._keep else []:
+            _rename(self._damaged.pop(), "damaged")
+
+    def _tidy(self) -> None:
+        self._set_damaged_aside()
+        for leftover in (self._partial, *self.path.glob(".deleted-step-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for newer, name in enumerate(self._names()):
+            path = self.path / name
+            if self._keep and newer >= self._keep and self._may_delete(path, newer):
+                self._delete(path)
+
+    def _may_delete(self, path: Path, newer: int) -> bool:
+        """Only if the `keep` that it was saved under allows it too. Version 0.1 did not record that."""
+        if path.is_symlink() or path.resolve() in self.protected:
+            return False
+        try:
+            return bool(newer >= (files.read_manifest(path).get("keep") or math.inf))
+        except (OSError, ValueError, KeyError, TypeError, GradtightError):
+            return False
+
+    def _delete(self, path: Path) -> None:
+        try:
             # Renamed first, so that a kill leaves no half of a checkpoint under its name.
-            shutil.rmtree((self.path / name).rename(self._partial))
+            shutil.rmtree(path.rename(path.with_name(f".deleted-{path.name}")))
+        except OSError as error:
+            warnings.warn(f"Cannot delete the old checkpoint {path}: {error}.", GradtightWarning, stacklevel=2)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def _rename(path: Path, reason: str) -> None:
+    path.rename(next(new for i in count(1) if not (new := path.with_suffix(f".{reason}-{i}")).exists()))

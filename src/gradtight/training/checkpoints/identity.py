@@ -2,7 +2,6 @@
 
 import json
 import os
-import warnings
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.errors import GradtightError
+from gradtight.training.checkpoints.encoding import DEEPEST
 from gradtight.training.inventory import Inventory
-from gradtight.training.replicas.world import rank
 from gradtight.training.unwrapping import plain_names, reshard
 
 if TYPE_CHECKING:
@@ -24,6 +23,7 @@ _SHOWN = 4
 def identity(held: Inventory, config: Mapping[str, Any] | None) -> dict[str, Any]:
     """The manifest's description of a run, as JSON would give it back."""
     reshard(held.modules.values())
+    _check_depth(config, DEEPEST)
     described = {
         "config": dict(config or {}),
         "modules": {name: _module(module) for name, module in held.modules.items()},
@@ -40,18 +40,19 @@ def identity(held: Inventory, config: Mapping[str, Any] | None) -> dict[str, Any
 
 
 def check_identity(path: Path, saved: dict[str, Any], now: dict[str, Any]) -> None:
-    for part in ("config", "modules", "updaters", "order", "callbacks"):
-        if part in saved and (found := _differences(saved[part], now[part], part)):
+    """Refuse what the saved weights and moments would not fit."""
+    for part in ("modules", "updaters", "order"):
+        found = differences(saved.get(part, now[part]), now[part], part)
+        settings = tuple(f"updaters.{name}.scheduler " for name in now["updaters"])
+        if found := [each for each in found if not each.startswith(settings)]:
             raise GradtightError(
-                f"{path} is from a different run: {_listed(found)}. Undo the change, or choose another folder."
+                f"{path} is from a different run: {listed(found)}. Undo the change, or choose another folder."
             )
-    if (found := _differences(saved["settings"], now["settings"], "optimizer")) and rank() == 0:
-        warnings.warn(
-            f"{_listed(found)}. The checkpoint's values apply; to change them, set the optimizer's "
-            "param_groups in a callback's fit_start.",
-            GradtightWarning,
-            stacklevel=2,
-        )
+
+
+def changed_identity(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    """What `new_settings` allows to differ."""
+    return [each for part in ("config", "updaters", "callbacks") for each in differences(saved[part], now[part], part)]
 
 
 def add_missing_groups(held: Inventory, saved: dict[str, Any]) -> None:
@@ -66,6 +67,17 @@ def add_missing_groups(held: Inventory, saved: dict[str, Any]) -> None:
             missing = (by_name[each] for each in added)
             for size in saved["updaters"][name]["groups"][len(updater.optimizer.param_groups) :]:
                 updater.optimizer.add_param_group({"params": list(islice(missing, size))})
+            if "program" not in saved:  # Version 0.1 kept no flags, and a layer that joins an optimizer is to train.
+                for each in added:
+                    by_name[each].requires_grad_()
+
+
+def _check_depth(value: Any, levels: int) -> None:
+    if not levels:
+        raise GradtightError(f"fit's config contains itself, or is nested more than {DEEPEST} deep.")
+    if isinstance(value, Mapping | list | tuple):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            _check_depth(item, levels - 1)
 
 
 def _names(held: Inventory) -> dict[Tensor, str]:
@@ -115,12 +127,12 @@ def _tensor(tensor: Tensor) -> str:
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
 
 
-def _differences(saved: Any, now: Any, path: str) -> list[str]:
+def differences(saved: Any, now: Any, path: str) -> list[str]:
     if isinstance(saved, dict) and isinstance(now, dict):
         return [
             difference
             for key in saved | now
-            for difference in _differences(saved.get(key, ...), now.get(key, ...), f"{path}.{key}")
+            for difference in differences(saved.get(key, ...), now.get(key, ...), f"{path}.{key}")
         ]
     if saved == now or str(saved) == str(now) == "nan":
         return []
@@ -128,9 +140,9 @@ def _differences(saved: Any, now: Any, path: str) -> list[str]:
 
 
 def _shown(value: Any) -> str:
-    return "absent" if value is ... else "present" if isinstance(value, dict) else str(value)
+    return "absent" if value is ... else "present" if isinstance(value, dict) else f"{value!s:.200}"
 
 
-def _listed(found: list[str]) -> str:
+def listed(found: list[str]) -> str:
     more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
     return "; ".join(found[:_SHOWN] + more)

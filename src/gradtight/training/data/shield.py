@@ -14,14 +14,17 @@ from torch.utils.data import DataLoader
 
 from gradtight.training.data.sources import parts_of
 
+# Besides Ctrl-C and SIGTERM: a closed terminal, and what Slurm, LSF and Grid Engine send before they end a job.
+NOTICES = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, name)]
+
 
 @contextmanager
 def shielded_workers(source: object) -> Iterator[None]:
-    """Workers that start within the block ignore Ctrl-C, and obey only their parent's SIGTERM."""
+    """Workers that start within the block ignore Ctrl-C, and obey only this process's SIGTERM."""
     loaders = [part for part in parts_of(source).values() if isinstance(part, DataLoader) and part.num_workers]
     starts = [loader.worker_init_fn for loader in loaders]
     for loader, start in zip(loaders, starts, strict=True):
-        loader.worker_init_fn = partial(_start_shielded, start)
+        loader.worker_init_fn = partial(_start_shielded, start, os.getpid())
     try:
         yield
     finally:
@@ -29,16 +32,18 @@ def shielded_workers(source: object) -> Iterator[None]:
             loader.worker_init_fn = start
 
 
-def _start_shielded(start: Callable[[int], None] | None, worker: int) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+def _start_shielded(start: Callable[[int], None] | None, trainer: int, worker: int) -> None:
+    """`trainer` need not be the worker's parent, which may be a fork server."""
+    for number in (signal.SIGINT, *NOTICES):
+        signal.signal(number, signal.SIG_IGN)
     if hasattr(signal, "sigwaitinfo"):  # Nothing else tells who sent a signal.
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
-        threading.Thread(target=_exit_when_told, args=(os.getppid(),), daemon=True).start()
+        threading.Thread(target=_exit_when_told, args=(trainer,), daemon=True).start()
     if start is not None:
         start(worker)
 
 
-def _exit_when_told(parent: int) -> None:
-    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent:
+def _exit_when_told(trainer: int) -> None:
+    while signal.sigwaitinfo({signal.SIGTERM}).si_pid != trainer:
         pass
     os._exit(0)

@@ -42,6 +42,16 @@ def length_of(loader: Any) -> int | None:
         return None
 
 
+def draws_only_for_the_batch(loader: Any) -> bool:
+    """Whether the random numbers drawn while a batch is fetched can affect no later batch."""
+    if getattr(type(loader), "__iter__", None) is not DataLoader.__iter__:
+        return False
+    if isinstance(loader.dataset, IterableDataset):
+        return bool(loader.num_workers)
+    samplers = [part for path, part in parts_of(loader).items() if path.endswith("sampler") and part is not None]
+    return all(type(sampler).__module__.startswith("torch.") for sampler in samplers)
+
+
 def has_state(part: object) -> bool:
     # Accelerate's loaders always have the two methods, which work only if this flag is set.
     return is_stateful(part) and getattr(part, "use_stateful_dataloader", True)

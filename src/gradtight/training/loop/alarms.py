@@ -6,13 +6,15 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from gradtight.training.data.shield import NOTICES
 from gradtight.training.replicas.world import Poll, from_all, rank
 
-_TIMER = 1  # Below both signals' numbers, so that in a poll a signal wins.
+_TIMER = 1
+_SIGNALS = 2  # In a poll a signal's number is raised by this, so that any signal wins over the timer.
 
 
 class Alarms:
-    """Holds back SIGTERM and Ctrl-C until a step is whole, and lets all ranks hear of them at one step."""
+    """Holds back signals until a step is whole, and lets all ranks hear of them at one step."""
 
     def __init__(self, minutes: float | None) -> None:
         self._seconds = None if minutes is None else 60 * minutes
@@ -24,7 +26,7 @@ class Alarms:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, *NOTICES):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._previous[number] = signal.signal(number, self._receive)
         return self
@@ -37,13 +39,27 @@ class Alarms:
         if kind is None and number:
             if callable(handler := self._previous.get(number)):
                 handler(number, None)
-            raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+            if not self.is_only_a_notice(number):
+                raise KeyboardInterrupt if number == signal.SIGINT else SystemExit(128 + number)
+
+    def is_only_a_notice(self, number: int) -> bool:
+        """Whether the program has its own handler for this signal, which then decides if the run ends."""
+        return number in NOTICES and callable(self._previous.get(number))
+
+    def pass_on_notice(self) -> None:
+        """After the save. If the program's handler returns, training goes on."""
+        if self.is_only_a_notice(number := self.signal):
+            self._poll.close()  # It would report the same signal again.
+            self.signal = 0
+            if self._received == number:
+                self._received = 0
+            self._previous[number](number, None)
 
     def ring(self) -> bool:
         """Whether to save now. After a signal, `signal` is its number. Every rank calls it at every step."""
-        reason = self._poll.exchange(self._received or self._timer())
+        reason = self._poll.exchange(self._received + _SIGNALS if self._received else self._timer())
         if reason > _TIMER:
-            self.signal = reason
+            self.signal = reason - _SIGNALS
         return reason > 0
 
     def settle(self) -> None:
@@ -63,4 +79,5 @@ class Alarms:
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if number == self._received == signal.SIGINT:
             raise KeyboardInterrupt  # A second Ctrl-C does not wait.
-        self._received = number
+        if not (self._received and self.is_only_a_notice(number)):
+            self._received = number

@@ -2,14 +2,18 @@
 
 import json
 import math
-import os
+import shutil
 import warnings
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from gradtight.errors import GradtightWarning
+from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.checkpoints import files
 
 Row = dict[str, Any]
+# Room for some hundred thousand names.
+_LONGEST_ROW = 2**24
 
 
 class MetricsLog:
@@ -26,16 +30,20 @@ class MetricsLog:
     def start_afresh(self) -> None:
         """Rows without a checkpoint cannot be continued, but may be all that is left of a run."""
         if self.has_rows():
-            self.path.replace(self.path.with_suffix(".previous.jsonl"))
+            self.path.replace(self._unused_name())
         self.path.touch()
+
+    def keep_a_copy(self) -> None:
+        if self.has_rows():
+            shutil.copyfile(self.path, self._unused_name())
 
     def go_back_to(self, step: int) -> Row:
         """Drop the rows that will be made again, and a row cut off by a kill. Gives the last that stays."""
         last: Row = {"step": step}
         self.path.touch()
         with self.path.open("r+b") as file:
-            for line in file:
-                row = _parse(line)
+            while line := file.readline(_LONGEST_ROW):
+                row = _parse(line, self.path)
                 if row is not None and row["step"] > step:
                     break
                 if line.endswith(b"\n"):
@@ -58,16 +66,23 @@ class MetricsLog:
         with self.path.open("ab") as file:
             file.truncate(min(self._size, file.tell()))  # What a failed write left.
             file.write(self._unwritten)
-            file.flush()
-            if to_disk:
-                os.fsync(file.fileno())
+        if to_disk:
+            files.flush(self.path)
         self._size += len(self._unwritten)
         self._unwritten = b""
 
+    def _unused_name(self) -> Path:
+        names = (f".previous-{number}.jsonl" if number > 1 else ".previous.jsonl" for number in count(1))
+        return next(path for name in names if not (path := self.path.with_suffix(name)).exists())
 
-def _parse(line: bytes) -> Row | None:
+
+def _parse(line: bytes, path: Path) -> Row | None:
+    if len(line) == _LONGEST_ROW:
+        raise GradtightError(f"{path} has a line of over {_LONGEST_ROW >> 20} MB, which is no row. Move it away.")
     try:
         row = json.loads(line)
+    except RecursionError:
+        raise GradtightError(f"{path} has a line that is nested too deeply to be a row. Move it away.") from None
     except ValueError:
         return None
     return row if line.endswith(b"\n") and isinstance(row, dict) and type(row.get("step")) is int else None

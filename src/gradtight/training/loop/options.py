@@ -14,7 +14,8 @@ from gradtight.training.options import check_count
 class Options:
     steps: int
     out: Path | None
-    resume: bool
+    resume: bool | Path
+    new_settings: bool
     validate: Callable[[], Mapping[str, Any] | None] | None
     validate_every: int | None
     log_every: int
@@ -32,6 +33,9 @@ class Options:
         for name in ("validate_every", "checkpoint_every", "keep"):
             if getattr(self, name) is not None:
                 check_count("fit", name, getattr(self, name))
+        for name in ("new_settings", "resume"):
+            if not isinstance(value := getattr(self, name), bool | Path):
+                raise GradtightError(f"fit cannot take {name}={value!r:.100}. Give True or False.")
         minutes = self.checkpoint_minutes
         if minutes is not None and not (isinstance(minutes, Real) and minutes >= 0):
             raise GradtightError(f"checkpoint_minutes must be None or a number from 0 up, not {minutes!r}.")

@@ -16,14 +16,16 @@ if TYPE_CHECKING:
 class Schedulers:
     def __init__(self, engine: "Engine", monitor: str | Mapping[str, str] | None) -> None:
         self._engine = engine
-        self._monitors = {
+        self.monitors = {
             name: monitor.get(name) if isinstance(monitor, Mapping) else monitor for name in self._of("plateau")
         }
+        # What each plateau scheduler has been shown, so that a changed one can be shown the same.
+        self.observed: dict[str, list[float]] = {}
 
     def check(self, loader: Any, *, validates: bool) -> None:
         """Refuse a scheduler that would never be stepped, or not on all ranks at once."""
         groups = [phase.name for phase in self._engine.phases] + ["val"] * validates
-        for name, key in self._monitors.items():
+        for name, key in self.monitors.items():
             if key is None or not any(key.startswith(f"{group}/") for group in groups):
                 raise GradtightError(
                     f"Updater {name!r} has a plateau scheduler, and monitor={key!r} names nothing that "
@@ -43,12 +45,13 @@ class Schedulers:
 
     def observe(self, values: Row) -> None:
         """Step each plateau scheduler whose monitored value is among these."""
-        for name, key in self._monitors.items():
+        for name, key in self.monitors.items():
             if key is not None and self.finds(key, values):
                 self._engine.updaters[name].step_scheduler(values[key])
+                self.observed.setdefault(name, []).append(values[key])
 
     def check_names(self, values: Row) -> None:
-        for key in filter(None, self._monitors.values()):
+        for key in filter(None, self.monitors.values()):
             self.finds(key, values)
 
     @staticmethod

@@ -1,122 +1,104 @@
-"""A run's folder: saving the loop into it, and resuming from it."""
+"""A run's folder: saving into it, and choosing the checkpoint to go on from."""
 
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.checkpoints import contents, files
-from gradtight.training.checkpoints.decoding import Decoder
-from gradtight.training.checkpoints.encoding import Encoder
+from gradtight.errors import GradtightError
+from gradtight.training.checkpoints import files
 from gradtight.training.checkpoints.folder import Folder
-from gradtight.training.checkpoints.identity import add_missing_groups, check_identity, identity
-from gradtight.training.data.batches import Batches
-from gradtight.training.generators import branch, get_states, preserved, set_states
-from gradtight.training.inventory import Inventory
-from gradtight.training.loop.averages import Averages
 from gradtight.training.loop.log import MetricsLog, Row
-from gradtight.training.replicas.world import on_first, rank, together, world_size
-from gradtight.training.unwrapping import buffer_broadcasts, set_buffer_broadcasts
+from gradtight.training.loop.options import Options
+from gradtight.training.loop.snapshots import Snapshots
+from gradtight.training.replicas.world import on_first
 
 
 class Storage:
-    def __init__(
-        self,
-        held: Inventory,
-        batches: Batches,
-        averages: Averages,
-        out: Path,
-        keep: int | None,
-        config: Mapping[str, Any] | None,
-    ) -> None:
-        self._held, self._batches, self._averages, self._config = held, batches, averages, config
-        self._folder = Folder(out, keep)
+    def __init__(self, out: Path, snapshots: Snapshots, options: Options) -> None:
+        self._out, self._snapshots, self._options = out, snapshots, options
+        self._folder = Folder(out, options.keep)
         self.log = MetricsLog(out)
-        self.saved_step: int | None = None
+        self._saved_step: int | None = None
+        # The `path` and `digest` of each checkpoint that `resume=PATH` has started this history from.
+        self._sources: list[dict[str, str]] = []
+
+    @property
+    def saved_step(self) -> int | None:
+        """The step whose checkpoint needs no writing."""
+        return None if self._snapshots.is_outdated else self._saved_step
 
     @contextmanager
-    def opened(self, steps: int, *, resume: bool) -> Iterator[Row | None]:
-        """Lock the folder and resume from it. Gives the last row, or None if the run starts afresh."""
-        # What cannot be saved is refused now, not after hours.
-        identity(self._held, self._config)
-        together(lambda: Encoder().encode(contents.contents(self._held), ""))
+    def opened(self) -> Iterator[Row | None]:
+        """Lock the folder and resume. Gives the last row, or None if the run starts afresh."""
+        resume = self._options.resume
+        self._snapshots.check()
         with self._folder.locked():
             if not resume and (self._folder.checkpoints() or on_first(self.log.has_rows)):
-                raise GradtightError(
-                    f"{self.log.path.parent} already holds a run. Resume it, or choose another folder."
-                )
-            if (path := self._folder.newest_whole()) is None:
+                raise GradtightError(f"{self._out} already holds a run. Resume it, or choose another folder.")
+            newest = self._folder.newest_whole()
+            if isinstance(resume, Path) and not (newest and self._came_from(newest, resume)):
+                yield self._start_from(resume)
+            elif newest:
+                yield self._go_on_from(newest)
+            else:
                 on_first(self.log.start_afresh)
                 yield None
-            else:
-                yield self._resume(path, steps)
 
-    def save(self) -> Path:
+    def save(self, owed: str | None) -> Path:
         """Raises OSError on all ranks if the disk fails on any."""
-        step = self._held.engine.step_count
-        encoder, encoded = Encoder(), {}
-        together(lambda: encoded.update(encoder.encode(self._tree(), "")))
+        manifest, tree, tensors = self._snapshots.take(owed)
         on_first(self.log.flush)
-        manifest = {"step": step, **identity(self._held, self._config)}
-        with self._folder.adding(step) as path:
-            files.write(path, manifest, encoded, encoder.tensors)
-        self.saved_step = step
-        return self._folder.at(step)
+        with self._folder.adding(manifest["step"]) as path:
+            files.write(path, manifest | {"keep": self._options.keep, "sources": self._sources}, tree, tensors)
+        path = self._folder.at(manifest["step"])
+        self._snapshots.saved_as(path)
+        self._saved_step = None if owed else manifest["step"]
+        return path
 
-    def _tree(self) -> dict[str, Any]:
-        return contents.contents(self._held) | {
-            "data": self._batches.state_dict(),
-            "random": get_states(self._batches.generators),
-            "averages": self._averages.state_dict(),
-            "buffer_broadcasts": buffer_broadcasts(self._held.modules.values()),
-        }
+    def _came_from(self, newest: Path, source: Path) -> bool:
+        if source in (self._out.resolve(), self._folder.path.resolve()):
+            return True
+        last = files.read_manifest(newest).get("sources", [])[-1:]
+        if on_first((source / files.SUMS).exists):
+            return any(each["digest"] == files.digest(source) for each in last)
+        # It is a run's folder, which may have moved on since, or a checkpoint that has been deleted.
+        return any(each["path"] == str(source) for each in last)
 
-    def _resume(self, path: Path, steps: int) -> Row:
-        manifest = files.read_manifest(path)
-        step, ranks = manifest["step"], manifest["ranks"]
-        add_missing_groups(self._held, manifest)
-        together(lambda: check_identity(path, manifest, identity(self._held, self._config)))
-        if step > steps:
-            raise GradtightError(f"{path} is already past steps={steps}, which is the total of the whole run.")
-        if step < (reached := self._held.engine.step_count) and rank() == 0:
-            warnings.warn(f"The Engine was at step {reached}, and goes back to {path}.", GradtightWarning, stacklevel=2)
-        if ranks == world_size():
-            together(lambda: self._load(path))
-        else:
-            together(lambda: self._load_from_other_ranks(path, ranks, step))
-        self._held.engine.step_count = self.saved_step = step
+    def _go_on_from(self, path: Path) -> Row:
+        self._set_sources(files.read_manifest(path).get("sources", []))
+        self._saved_step = self._snapshots.resume(path)
         self._folder.tidy()
-        return on_first(lambda: self.log.go_back_to(step))
+        return self._rewind_log(self._saved_step)
 
-    def _load(self, path: Path) -> None:
-        saved = tree, tensors = files.read_rank(path, rank())
-        contents.load_extras(self._held, saved)
-        contents.load_networks(self._held, saved)
-        decode = Decoder(tensors, self._held.device).decode
-        self._batches.load_state_dict(decode(tree["data"], self._batches.state_dict(), "data"))
-        self._averages.load_state_dict(decode(tree["averages"]))
-        set_buffer_broadcasts(self._held.modules.values(), tree["buffer_broadcasts"])
-        set_states(self._batches.generators, decode(tree["random"]))
+    def _start_from(self, source: Path) -> Row:
+        path = checkpoint_at(source)
+        earlier = files.read_manifest(path).get("sources", [])
+        self._set_sources([*earlier, {"path": str(source), "digest": files.digest(path)}])
+        step = self._snapshots.resume(path, by_name=True)
+        if path.resolve() == self._folder.at(step).resolve():
+            self._folder.set_aside(after=step)
+            self._saved_step = step
+            on_first(self.log.keep_a_copy)
+            return self._rewind_log(step)
+        self._folder.set_aside(after=-1)
+        on_first(self.log.start_afresh)
+        return {"step": step}
 
-    def _load_from_other_ranks(self, path: Path, ranks: int, step: int) -> None:
-        saved = [files.read_rank(path, index) for index in range(ranks)]
-        # Saved generators would give new ranks an old rank's numbers, so all go by the program's own seeds.
-        with preserved(self._batches.generators):
-            contents.load_extras(self._held, saved[rank() % ranks])
-            contents.load_networks(self._held, saved[0], windows=saved)
-        branch(self._batches.generators, step)
-        tree, tensors = saved[0]
-        self._batches.load_state_dict({key: tree["data"][key] for key in ("epoch", "taken")})
-        if rank() == 0:
-            decoder = Decoder(tensors, self._held.device)
-            self._averages.load_state_dict(decoder.decode(tree["averages"]))
-            warnings.warn(
-                f"{path} was written by {ranks} rank(s) and resumes on {world_size()}. Weights, "
-                "optimizers, schedulers and the number of batches taken carry over, but the run is no longer "
-                "exact: random numbers and the split of the data differ, all ranks get rank 0's buffers, and "
-                "each takes Engine(state=...) from one old rank.",
-                GradtightWarning,
-                stacklevel=2,
-            )
+    def _set_sources(self, sources: list[dict[str, str]]) -> None:
+        self._sources, self._folder.protected = sources, {Path(each["path"]) for each in sources}
+
+    def _rewind_log(self, step: int) -> Row:
+        last = step - 1 if self._snapshots.owed == "report" else step
+        return on_first(lambda: self.log.go_back_to(last))
+
+
+def checkpoint_at(path: Path) -> Path:
+    """The checkpoint that `resume=PATH` names: that one, or the newest of a run's folder."""
+    if on_first((path / files.MANIFEST).exists):
+        if damage := files.damage(path):
+            raise GradtightError(f"Checkpoint {path} is damaged: {damage}. Restore it, or name another.")
+        return path
+    folder = Folder(path.parent if path.name == "checkpoints" else path, None)
+    if on_first(folder.path.is_dir) and (newest := folder.newest_whole()):
+        return newest
+    raise GradtightError(f"resume={str(path)!r} is neither a checkpoint, such as RUN/checkpoints/step-N, nor a run.")

@@ -1,0 +1,101 @@
+"""The networks, tensors and generators that the user's functions can get at, each by the names that lead to it.
+
+Those names are the same when the program is run again, and need no step to be taken first.
+"""
+
+import sys
+import sysconfig
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradtight.training.generators import GENERATOR_TYPES
+
+_STATE = (nn.Module, Tensor, Optimizer, LRScheduler, *GENERATOR_TYPES)
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+# A longer list or dict is data, and the search ends after so many objects.
+_LONGEST = 256
+_MOST = 100_000
+
+
+def reachable(roots: Mapping[str, Any], known: Iterable[Any]) -> dict[str, Any]:
+    """Nearest first. The search does not go into what is `known`, and goes through a module that holds any of it."""
+    seen = {id(each): each for each in known}
+    modules = {id(each) for each in seen.values() if issubclass(type(each), nn.Module)}
+    found, pending, most = {}, deque(roots.items()), len(seen) + _MOST
+    while pending and len(seen) < most:
+        path, thing = pending.popleft()
+        if id(thing) in seen:
+            continue
+        seen[id(thing)] = thing
+        kind = type(thing)  # isinstance would wake proxies.
+        is_wrapper = issubclass(kind, nn.Module) and any(id(inner) in modules for inner in thing.modules())
+        if issubclass(kind, _STATE) and not is_wrapper:
+            found[path] = thing
+            if issubclass(kind, nn.Module):
+                seen |= {id(each): each for each in (*thing.modules(), *thing.parameters(), *thing.buffers())}
+        else:
+            pending.extend((f"{path}.{name}", inner) for name, inner in _inside(thing))
+    return found
+
+
+def _inside(thing: Any) -> Iterable[tuple[Any, Any]]:
+    kind = type(thing)
+    if issubclass(kind, dict | list | tuple):
+        items = thing.items() if issubclass(kind, dict) else enumerate(thing)
+        return [pair for pair in items if isinstance(pair[0], str | int)] if len(thing) <= _LONGEST else []
+    if kind is FunctionType:
+        return _variables(thing)
+    if kind is MethodType:
+        return [("self", thing.__self__), ("function", thing.__func__)]
+    if kind is partial:
+        return [("function", thing.func), *enumerate(thing.args), *thing.keywords.items()]
+    if kind is ModuleType:
+        return []
+    if issubclass(kind, type):
+        return [pair for each in thing.__mro__ if _is_the_users(each) for pair in vars(each).items()]
+    if kind in (staticmethod, classmethod):
+        return [("function", thing.__func__)]
+    if _is_the_users(kind) or issubclass(kind, nn.Module) or kind.__name__ in ("SimpleNamespace", "Namespace"):
+        return [*getattr(thing, "__dict__", {}).items(), ("class", kind)]
+    return []
+
+
+def _variables(function: FunctionType) -> Iterator[tuple[Any, Any]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The variable has no value yet.
+            yield name, cell.cell_contents
+    yield from enumerate(function.__defaults__ or ())
+    yield from (function.__kwdefaults__ or {}).items()
+    if function.__code__.co_filename.startswith(_LIBRARIES) or str(function.__module__).startswith("gradtight."):
+        return
+    names = list(_names(function.__code__))
+    for name in names:
+        value = function.__globals__.get(name)
+        yield name, value
+        if type(value) is ModuleType and _is_the_users_file(value):
+            yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in names)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)
+
+
+def _is_the_users(kind: type) -> bool:
+    name = kind.__module__
+    return name not in sys.modules or name == "__main__" or _is_the_users_file(sys.modules[name])
+
+
+def _is_the_users_file(module: ModuleType) -> bool:
+    file = vars(module).get("__file__")
+    return bool(file) and not str(file).startswith(_LIBRARIES) and module.__name__.partition(".")[0] != "gradtight"

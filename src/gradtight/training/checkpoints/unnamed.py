@@ -1,0 +1,154 @@
+"""State that a run changes and the user did not name: a target network, a running mean, flags and modes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtight.errors import GradtightError
+from gradtight.training.checkpoints.contents import Saved, load_module
+from gradtight.training.checkpoints.decoding import Decoder
+from gradtight.training.checkpoints.encoding import Encoder
+from gradtight.training.checkpoints.reach import reachable
+from gradtight.training.data.batches import Batches
+from gradtight.training.data.fingerprint import Fingerprint, alike, fingerprint
+from gradtight.training.data.sources import parts_of
+from gradtight.training.inventory import Inventory
+from gradtight.training.replicas.world import from_all
+from gradtight.training.shards import local
+from gradtight.training.unwrapping import plain_names, reshard, submodules
+
+# The paths that begin so are within reach of a loss or the forward, and so bear on the gradients.
+_TRAINING = ("phases.", "forward")
+
+
+class Unnamed:
+    """Saves only what has changed since `fit` began, so a frozen teacher takes no room. `moved` names that."""
+
+    def __init__(self, held: Inventory, batches: Batches, moved: set[str]) -> None:
+        self._held, self._batches, self._moved = held, batches, moved
+        things = self._things()
+        self._marks = {path: _mark(thing) for path, thing in things.items()}
+        self._first_flags = {path: getattr(*place) for path, place in self._flags(things).items()}
+        self._constants = {
+            path: _weights(thing)
+            for path, thing in things.items()
+            if isinstance(thing, nn.Module) and path.startswith(_TRAINING)
+        }
+
+    def note_start(self) -> None:
+        """What `fit_start` has made or changed counts as changed by the run."""
+        things = self._things()
+        self._marks = dict.fromkeys(things) | self._marks
+        self._note_moves(things)
+
+    def state_dict(self) -> dict[str, Any]:
+        """All ranks call it."""
+        things = self._things()
+        self._note_moves(things)
+        self._moved.update(*from_all(self._moved))  # Saving a sharded tensor takes all ranks.
+        return {
+            "unnamed": {path: _state(thing) for path, thing in things.items() if path in self._moved},
+            "constants": {path: mark for path, mark in self._constants.items() if path not in self._moved},
+            "flags": {path: getattr(*place) for path, place in self._flags(things).items() if path in self._moved},
+        }
+
+    def load(self, saved: Saved) -> list[str]:
+        """Returns how the program differs, in what bears on training."""
+        (tree, tensors), things, found = saved, self._things(), []
+        decoder = Decoder(tensors, self._held.device, in_place=True)
+        for path, state in tree.get("unnamed", {}).items():
+            thing = things.get(path)
+            if isinstance(thing, nn.Module):
+                load_module(path, thing, state, Decoder(tensors, self._held.device))
+            elif thing is not None and (value := decoder.decode(state, thing, path)) is not thing:
+                # It has another shape by now, as a queue that grows has.
+                thing.data = value
+            elif thing is None and path.startswith(_TRAINING):
+                found.append(f"the run changed {path}, which this program lacks (create it before fit)")
+        for path, mark in tree.get("constants", {}).items():
+            if path in self._constants and not alike(decoder.decode(mark), self._constants[path]):
+                found.append(f"{path} has other weights (to have them saved, name it in Engine(modules=...))")
+        flags = self._flags(things)
+        for path, value in tree.get("flags", {}).items():
+            if path in flags:
+                setattr(*flags[path], value)
+        self._moved.update(tree.get("unnamed", {}), tree.get("flags", {}))
+        return found
+
+    def _note_moves(self, things: dict[str, Any]) -> None:
+        for path, thing in things.items():
+            # A tensor or a callback's network that appears later is a result: a logged loss, a copy of the best.
+            is_new_network = isinstance(thing, nn.Module) and path.startswith(_TRAINING)
+            if path not in self._moved and (path in self._marks or is_new_network):
+                mark = _mark(thing)
+                if mark is not None and mark != self._marks.get(path):
+                    self._moved.add(path)
+        for path, place in self._flags(things).items():
+            if getattr(*place) != self._first_flags.get(path):
+                self._moved.add(path)
+
+    def _things(self) -> dict[str, Any]:
+        engine, modules = self._held.engine, submodules(self._held.modules.values())
+        known = [engine, engine.state, *engine.state.values(), *modules, *self._held.parameters]
+        known += [*parts_of(self._batches.loader).values(), *self._batches.generators.values()]
+        known += [each for module in self._held.modules.values() for each in (*module.parameters(), *module.buffers())]
+        for updater in engine.updaters.values():
+            known += [updater.optimizer, updater._core.host.inner, *_schedulers(updater.scheduler)]
+        roots = {f"phases.{phase.name}": phase.loss for phase in engine.phases} | {"forward": engine._forward}
+        roots |= {f"phases.{phase.name}.when": phase.when for phase in engine.phases}
+        things = reachable(roots, known)
+        known += [inner for thing in things.values() for inner in _with_contents(thing)]
+        for callback in engine.callbacks:
+            # By class and not by position, so that other callbacks can come and go.
+            name = f"callbacks.{type(callback).__name__}"
+            while name in roots:
+                name += "'"
+            roots[name] = callback
+        things |= reachable({name: root for name, root in roots.items() if name.startswith("callbacks.")}, known)
+        reshard(thing for thing in things.values() if isinstance(thing, nn.Module))
+        return things
+
+    def _flags(self, things: dict[str, Any]) -> dict[str, tuple[Any, str]]:
+        """Each as the object that has it, and the attribute's name."""
+        owners: dict[str, Any] = {f"phases.{phase.name}": phase for phase in self._held.engine.phases}
+        owners |= {f"parameters.{name}": each for name, each in self._held.bare_parameters.items()}
+        for name, network in (self._held.modules | things).items():
+            if isinstance(network, nn.Module):
+                parts = plain_names(network, dict([*network.named_modules(), *network.named_parameters()]))
+                owners |= {f"{name}.{path}".rstrip("."): part for path, part in parts.items()}
+        return {f"{path}:{flag}": (owner, flag) for path, owner in owners.items() for flag in _flags_of(owner)}
+
+
+def _flags_of(owner: Any) -> tuple[str, ...]:
+    if isinstance(owner, nn.Module):
+        return ("training",)
+    return ("requires_grad",) if isinstance(owner, Tensor) else ("every", "start")
+
+
+def _with_contents(thing: Any) -> list[Any]:
+    return [*thing.modules(), *thing.parameters(), *thing.buffers()] if isinstance(thing, nn.Module) else [thing]
+
+
+def _schedulers(scheduler: Any) -> Iterator[Any]:
+    yield scheduler
+    for inner in getattr(scheduler, "_schedulers", ()):
+        yield from _schedulers(inner)
+
+
+def _state(thing: Any) -> Any:
+    return plain_names(thing, thing.state_dict()) if isinstance(thing, nn.Module) else thing
+
+
+def _weights(module: nn.Module) -> Fingerprint:
+    return fingerprint([each for each in module.parameters() if not nn.parameter.is_lazy(each)])
+
+
+def _mark(thing: Any) -> Any:
+    """It changes when the thing does, also through `.data`, which no version counts. None if it cannot be saved."""
+    encoder = Encoder()
+    try:
+        tree = encoder.encode(_state(thing), "")
+    except GradtightError:
+        return None
+    return tree, [fingerprint(local(tensor.detach())) for tensor in encoder.tensors.values()]
