@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from gradtight.errors import GradtightError
 from gradtight.training.inventory import Inventory
 from gradtight.training.loop.memory import memory_of
@@ -84,7 +86,9 @@ def fit(
     memory = memory_of(engine)
     batches = memory.batches_of(loader, held)
     try:
-        with explaining_lost_ranks():
+        # TorchScript rewrites a function after its first calls, with other last bits. When that happens would
+        # depend on each validation and each resume.
+        with explaining_lost_ranks(), torch.jit.optimized_execution(False):
             return Run(held, batches, options, memory).complete()
     finally:
         batches.pause()

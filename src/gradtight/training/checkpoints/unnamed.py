@@ -9,7 +9,8 @@ from gradtight.errors import GradtightError
 from gradtight.training.checkpoints.contents import Saved, load_module
 from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.encoding import Encoder
-from gradtight.training.checkpoints.reach import reachable
+from gradtight.training.checkpoints.reach import is_the_users, reachable
+from gradtight.training.checkpoints.variables import Variables
 from gradtight.training.data.batches import Batches
 from gradtight.training.data.fingerprint import Fingerprint, alike, fingerprint
 from gradtight.training.data.sources import parts_of
@@ -27,6 +28,7 @@ class Unnamed:
 
     def __init__(self, held: Inventory, batches: Batches, moved: set[str]) -> None:
         self._held, self._batches, self._moved = held, batches, moved
+        self._holders: dict[str, Any] = {}
         things = self._things()
         self._marks = {path: _mark(thing) for path, thing in things.items()}
         self._first_flags = {path: getattr(*place) for path, place in self._flags(things).items()}
@@ -41,6 +43,7 @@ class Unnamed:
         things = self._things()
         self._marks = dict.fromkeys(things) | self._marks
         self._note_moves(things)
+        self._variables = Variables(self._holders, self._moved)
 
     def state_dict(self) -> dict[str, Any]:
         """All ranks call it."""
@@ -49,13 +52,16 @@ class Unnamed:
         self._moved.update(*from_all(self._moved))  # Saving a sharded tensor takes all ranks.
         return {
             "unnamed": {path: _state(thing) for path, thing in things.items() if path in self._moved},
+            "variables": self._variables.changed(self._holders, lambda path: path.startswith(_TRAINING)),
             "constants": {path: mark for path, mark in self._constants.items() if path not in self._moved},
             "flags": {path: getattr(*place) for path, place in self._flags(things).items() if path in self._moved},
         }
 
     def load(self, saved: Saved) -> list[str]:
         """Returns how the program differs, in what bears on training."""
-        (tree, tensors), things, found = saved, self._things(), []
+        (tree, tensors), found = saved, []
+        self._variables.restore(self._holders, Decoder(tensors, self._held.device).decode(tree.get("variables", {})))
+        things = self._things()
         decoder = Decoder(tensors, self._held.device, in_place=True)
         for path, state in tree.get("unnamed", {}).items():
             thing = things.get(path)
@@ -89,6 +95,7 @@ class Unnamed:
                 self._moved.add(path)
 
     def _things(self) -> dict[str, Any]:
+        """Searches anew, for the holders of variables too."""
         engine, modules = self._held.engine, submodules(self._held.modules.values())
         known = [engine, engine.state, *engine.state.values(), *modules, *self._held.parameters]
         known += [*parts_of(self._batches.loader).values(), *self._batches.generators.values()]
@@ -97,7 +104,8 @@ class Unnamed:
             known += [updater.optimizer, updater._core.host.inner, *_schedulers(updater.scheduler)]
         roots = {f"phases.{phase.name}": phase.loss for phase in engine.phases} | {"forward": engine._forward}
         roots |= {f"phases.{phase.name}.when": phase.when for phase in engine.phases}
-        things = reachable(roots, known)
+        things, holders = reachable(roots, known)
+        known += [*holders.values()]
         known += [inner for thing in things.values() for inner in _with_contents(thing)]
         for callback in engine.callbacks:
             # By class and not by position, so that other callbacks can come and go.
@@ -105,9 +113,21 @@ class Unnamed:
             while name in roots:
                 name += "'"
             roots[name] = callback
-        things |= reachable({name: root for name, root in roots.items() if name.startswith("callbacks.")}, known)
+        more, others = reachable({name: root for name, root in roots.items() if name.startswith("callbacks.")}, known)
+        things |= more
+        self._holders = holders | others | self._layers(things)
         reshard(thing for thing in things.values() if isinstance(thing, nn.Module))
         return things
+
+    def _layers(self, things: dict[str, Any]) -> dict[str, nn.Module]:
+        """Those whose attributes are the user's business, such as a dropout's `p`. A wrapper's are not."""
+        return {
+            f"modules.{name}.{path}": layer
+            for name, network in (self._held.modules | things).items()
+            if isinstance(network, nn.Module)
+            for path, layer in plain_names(network, dict(network.named_modules())).items()
+            if is_the_users(type(layer)) or type(layer).__module__.startswith("torch.nn.modules.")
+        }
 
     def _flags(self, things: dict[str, Any]) -> dict[str, tuple[Any, str]]:
         """Each as the object that has it, and the attribute's name."""

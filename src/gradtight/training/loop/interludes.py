@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from gradtight.training.phases.buffers import is_writable
+from gradtight.training.buffers import is_writable
 from gradtight.training.replicas.world import copy_from_first
 from gradtight.training.unwrapping import buffer_broadcasts, reshard, set_buffer_broadcasts, submodules
 

@@ -59,6 +59,7 @@ class Run:
             if self._alarms.signal and not self._alarms.is_only_a_notice(self._alarms.signal):
                 self._progress.say(f"Stopped by a signal. Step {self._engine.step_count} is saved.")
             else:
+                self._engine._refuse_if_untrained()
                 share_buffers(self._modules)
                 with preserved(self._batches.generators):
                     self._fire("fit_end")

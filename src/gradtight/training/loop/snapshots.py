@@ -58,6 +58,7 @@ class Snapshots:
     def check(self) -> None:
         """What cannot be saved is refused now, not after hours."""
         self._identity()
+        self._program = self._memory.settings.described  # Now, for a schedule's function may read what the run changes.
         together(lambda: Encoder().encode(contents.contents(self._held), ""))
 
     def take(self, owed: str | None) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Tensor]]:
@@ -65,7 +66,7 @@ class Snapshots:
         encoder, encoded, unnamed = Encoder(), {}, self._unnamed.state_dict()
         together(lambda: encoded.update(encoder.encode(self._tree() | unnamed, "")))
         manifest = {"step": self._held.engine.step_count, "owed": owed, "monitor": self._schedulers.monitors}
-        return manifest | self._identity() | {"program": self._memory.settings.described}, encoded, encoder.tensors
+        return manifest | self._identity() | {"program": self._program}, encoded, encoder.tensors
 
     def saved_as(self, path: Path) -> None:
         self._memory.checkpoint, self.is_outdated = files.digest(path), False
