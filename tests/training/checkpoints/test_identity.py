@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import gradtight as gt
-from tests.training.runs import assert_same, batches, fit, gan, line, weights
+from tests.training.runs import Crash, assert_same, at_step, batches, crash, fit, gan, line, weights
 
 
 def contents_of(folder):
@@ -50,13 +50,6 @@ def test_another_optimizer_is_refused(tmp_path):
         line(torch.optim.Adam).fit(batches(), steps=2, out=tmp_path)
 
 
-def test_a_changed_learning_rate_is_not_silently_overruled(tmp_path):
-    line().fit(batches(), steps=1, out=tmp_path)
-    engine = line(lambda parameters, lr: torch.optim.SGD(parameters, 0.5))
-    with pytest.warns(gt.GradtightWarning, match=r"u\.lr was 0\.05 and is now 0\.5"):
-        assert engine.fit(batches(), steps=2, out=tmp_path)["u/lr"] == 0.05
-
-
 def test_compiling_is_no_change(tmp_path):
     engine = gan("compile", start=1)
     fit(gan(), tmp_path, 3)
@@ -95,9 +88,41 @@ def test_a_group_that_was_added_on_the_way_comes_back(tmp_path):
     assert_same(weights(resumed), weights(calm))
 
 
-def test_an_engine_that_is_ahead_of_its_checkpoint_is_told(tmp_path):
+def test_an_engine_that_is_ahead_of_its_own_checkpoint_goes_on(tmp_path):
+    engine, plain = line(), line()
+    engine.fit(batches(1), steps=1, out=tmp_path)
+    engine.step(batches(2)[1])
+    engine.fit(batches(1), steps=3, out=tmp_path)
+    for index in (0, 1, 0):
+        plain.step(batches(2)[index])
+    assert_same(weights(engine), weights(plain))
+
+
+def test_an_engine_is_not_taken_back_to_another_runs_checkpoint(tmp_path):
+    line().fit(batches(), steps=1, out=tmp_path)
     engine = line()
-    engine.fit(batches(), steps=1, out=tmp_path)
-    engine.step(next(iter(batches())))
-    with pytest.warns(gt.GradtightWarning, match="was at step 2, and goes back"):
+    engine.fit(batches(), steps=2)
+    with pytest.raises(gt.GradtightError, match="another run's step 1"):
         engine.fit(batches(), steps=3, out=tmp_path)
+
+
+def test_an_engine_that_broke_off_within_a_step_goes_back(tmp_path):
+    engine, calm = line(callbacks=[at_step(3, crash)]), line()
+    with pytest.raises(Crash):
+        engine.fit(batches(), steps=5, out=tmp_path, checkpoint_every=2)
+    engine.callbacks.clear()
+    engine.fit(batches(), steps=5, out=tmp_path)
+    calm.fit(batches(), steps=5)
+    assert_same(weights(engine), weights(calm))
+
+
+@pytest.mark.parametrize("place", ["state", "config"])
+@pytest.mark.parametrize("depth", [0, 5000])
+def test_endless_nesting_gets_a_sentence(tmp_path, place, depth):
+    nest = inner = {}
+    for _ in range(depth):
+        inner = inner.setdefault("a", {})
+    inner["b"] = None if depth else nest
+    engine, options = (line(state=nest), {}) if place == "state" else (line(), {"config": nest})
+    with pytest.raises(gt.GradtightError, match="contains itself, or is nested"):
+        engine.fit(batches(), steps=1, out=tmp_path, **options)

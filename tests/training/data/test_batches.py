@@ -112,6 +112,25 @@ class ShuffleBuffer(IterableDataset):
             yield held.pop(random.randrange(len(held)))
 
 
+class ShuffledInPlace:
+    def __init__(self):
+        self.order = list(range(20))
+
+    def __iter__(self):
+        random.shuffle(self.order)
+        return iter(self.order)
+
+
+def repeated(loader):
+    while True:
+        yield from loader
+
+
+def in_fabric():
+    fabric = pytest.importorskip("lightning.fabric").Fabric(accelerator="cpu")
+    return fabric.setup_dataloaders(DataLoader(Noisy(), 4, sampler=DistributedSampler(Noisy(), 1, 0)))
+
+
 PERSISTENT = {"num_workers": 2, "persistent_workers": True}
 LOADERS = {
     "list": lambda: batches(5),
@@ -123,6 +142,12 @@ LOADERS = {
     "distributed sampler": lambda: DataLoader(Noisy(), 2, sampler=DistributedSampler(Noisy(), 2, 1)),
     "nested dataset": lambda: DataLoader(Subset(ConcatDataset([OwnGenerator()]), range(10)), 2),
     "sampler with state": lambda: DataLoader(Noisy(), 4, sampler=CountingWithState()),
+    "sampler that counts": lambda: DataLoader(Noisy(), 4, sampler=Counting()),
+    "order shuffled in place": lambda: DataLoader(Noisy(), 4, sampler=ShuffledInPlace()),
+    "shuffle buffer": lambda: DataLoader(ShuffleBuffer(), 2),
+    "reading ahead": lambda: ReadingAhead(DataLoader(Noisy(), 3, drop_last=True)),
+    "repeated for ever": lambda: repeated(DataLoader(Noisy(), 4, shuffle=True)),
+    "fabric": in_fabric,
     "loader with state": Positioned,
     "loader whose state wraps": Wrapping,
     "wrapper": lambda: Halving(LOADERS["own generator"]()),
@@ -188,18 +213,55 @@ def test_an_iterator_goes_on_in_the_same_process(tmp_path):
     assert_same(seen, batches(6))
 
 
+class Computed(Noisy):
+    def __init__(self, value):
+        self.value = value
+
+    def __getitem__(self, index):
+        return torch.full((3,), float(self.value()))
+
+
+def fold(left_out):
+    return DataLoader(Subset(torch.cat(batches(10)), [i for i in range(20) if i // 4 != left_out]), 4)
+
+
+def hidden_counter():
+    return DataLoader(Computed(itertools.count().__next__), 4)
+
+
+@pytest.mark.parametrize("steps", [8, 20])
 @pytest.mark.parametrize(
     ("before", "after"),
     [
-        (DataLoader(Noisy(), 4, sampler=Counting()), DataLoader(Noisy(), 4, sampler=Counting())),
-        (DataLoader(ShuffleBuffer(), 2), DataLoader(ShuffleBuffer(), 2)),
-        [ReadingAhead(DataLoader(Noisy(), 3, drop_last=True))] * 2,
-        (DataLoader(Noisy(), 4), DataLoader(Noisy(), 2)),
-        (batches(9), batches(4)),
+        (lambda: DataLoader(Noisy(), 4), lambda: DataLoader(Noisy(), 2)),
+        (lambda: batches(4), lambda: [*batches(3), torch.ones(2, 3)]),
+        (lambda: fold(2), lambda: fold(3)),
+        (lambda: DataLoader(Computed(lambda: 1), 4), lambda: DataLoader(Computed(lambda: 2), 4)),
+        (hidden_counter, hidden_counter),
     ],
-    ids=["hidden state", "shuffle buffer", "reading ahead", "other batch size", "less data"],
+    ids=["batch size", "last batch", "fold", "computed", "hidden state"],
 )
-def test_a_loader_that_does_not_repeat_is_reported(tmp_path, before, after):
-    seen_by(before, tmp_path, 8, 0)
-    with pytest.warns(gt.GradtightWarning, match="did not repeat"):
-        assert len(seen_by(after, tmp_path, 10, 0)) == 2
+def test_other_data_is_refused_until_it_is_asked_for(tmp_path, before, after, steps):
+    seen_by(before(), tmp_path, steps, 0)
+    with pytest.raises(gt.GradtightError, match="new_settings=True"):
+        seen_by(after(), tmp_path, steps, 0)
+    assert len(seen_by(after(), tmp_path, steps + 2, 0, new_settings=True)) == 2
+    assert len(seen_by(after(), tmp_path, steps + 3, 0, new_settings=before is hidden_counter)) == 1
+
+
+@pytest.mark.parametrize("steps", [3, 5, 8])
+def test_unseeded_augmentation_is_not_other_data(tmp_path, steps):
+    def loader():
+        return DataLoader(Computed(lambda: np.random.default_rng().random()), 4)
+
+    seen_by(loader(), tmp_path, steps, 0)
+    assert len(seen_by(loader(), tmp_path, steps + 2, 0)) == 2
+
+
+def test_moved_files_and_another_machines_rounding_are_not_other_data(tmp_path):
+    for steps, folder, factor in ((3, "/old", 1), (6, "/new/place", 1 + 2e-7)):
+        files = [(row * factor, f"{folder}/{index}.png") for index, row in enumerate(torch.cat(batches()))]
+        engine = line()
+        engine.phases[0].loss = lambda batch, net=engine.modules["net"]: net(batch[0]).mean()
+        engine.fit(DataLoader(files, 4, shuffle=True), steps=steps, out=tmp_path, progress=False)
+    assert engine.step_count == 6

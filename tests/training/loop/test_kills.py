@@ -64,7 +64,7 @@ def test_a_killed_run_ends_where_an_undisturbed_one_does(tmp_path, ranks, wrap, 
             outcomes = outcomes_on_ranks(ranks, life, wrap, out, (victim, step, *moment))
             assert outcomes.pop(victim).exit_code == -signal.SIGKILL
             assert all("lost contact with another rank" in outcome.error for outcome in outcomes)
-            cut_saves += (out / "checkpoints" / ".partial").exists()
+            cut_saves += any((out / "checkpoints").glob(".[pd]*"))  # Half written, or half deleted.
         assert_same(on_ranks(ranks, life, wrap, out), expected)
         assert (out / "metrics.jsonl").read_text() == (tmp_path / "calm" / "metrics.jsonl").read_text()
         assert saved_steps(out) == [STEPS - 2, STEPS]

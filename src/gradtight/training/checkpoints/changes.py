@@ -10,7 +10,7 @@ from gradtight.errors import GradtightError
 from gradtight.training.checkpoints.contents import Saved
 from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.identity import differences
-from gradtight.training.checkpoints.settings import Settings, plain
+from gradtight.training.checkpoints.settings import Settings, plain, shared_differences
 from gradtight.training.ema import EMA
 from gradtight.training.inventory import Inventory
 
@@ -111,7 +111,7 @@ class Changes:
             if str(defaults.get(key)) != text:
                 groups = {index: {key: text} | each for index, each in groups.items()}
         is_known = type(updater.scheduler).__module__.startswith("torch.")
-        return {"groups": groups, "scheduler": _without_position(reached["scheduler"]) if is_known else {}}
+        return {"groups": groups} | ({"scheduler": _without_position(reached["scheduler"])} if is_known else {})
 
     def _old_interval(self, name: str) -> Any:
         program = self._manifest.get("program", self._settings.described)
@@ -147,19 +147,8 @@ class Changes:
 def _changed(before: dict[str, Any], now: dict[str, Any], name: str) -> list[str]:
     found = []
     for part in before:
-        found += _shared_differences(before[part], now[part], f"{name}.{part}")
+        found += shared_differences(before[part], now[part], f"{name}.{part}")
     return found
-
-
-def _shared_differences(before: Any, now: Any, path: str) -> list[str]:
-    """Keys on one side only are left out, since versions of torch add some. Milestones are keys too, and count."""
-    if isinstance(before, dict) and isinstance(now, dict) and not path.endswith("milestones"):
-        pairs = [(key, before[key], now[key]) for key in before if key in now]
-    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
-        pairs = list(zip(range(len(now)), before, now, strict=True))
-    else:
-        return differences(before, now, path)
-    return [each for key, old, new in pairs for each in _shared_differences(old, new, f"{path}.{key}")]
 
 
 def _without_objects(encoded: Any) -> Any:

@@ -12,6 +12,7 @@ from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.tensors import sharded_like
 from gradtight.training.inventory import Inventory
 from gradtight.training.unwrapping import plain_names
+from gradtight.training.update.window import mean_of_windows
 
 if TYPE_CHECKING:
     from gradtight.training.updater import Updater
@@ -31,7 +32,6 @@ def contents(held: Inventory) -> dict[str, Any]:
         "modules": {name: plain_names(m, m.state_dict()) for name, m in held.modules.items()},
         "parameters": held.bare_parameters,
         "updaters": {name: updater.state_dict() for name, updater in held.engine.updaters.items()},
-        "scalers": _frameworks_scalers(held),
         "state": held.engine.state,
         "callbacks": held.stateful_callbacks,
     }
@@ -46,9 +46,6 @@ def load_networks(held: Inventory, saved: Saved, windows: Iterable[Saved] = (), 
     for name, module in held.modules.items():
         load_module(name, module, tree["modules"][name], Decoder(tensors, device))
     Decoder(tensors, device, in_place=True).decode(tree["parameters"], held.bare_parameters)
-    for name, scaler in _frameworks_scalers(held).items():
-        if name in tree.get("scalers", {}):
-            Decoder(tensors, device).decode(tree["scalers"][name], scaler, name)
     for name, updater in held.engine.updaters.items():
         decoder, own = Decoder(tensors, device, _mesh_of(updater.parameters())), updater.state_dict()
         # A change in any of these has been refused by now, unless it was asked for.
@@ -58,7 +55,7 @@ def load_networks(held: Inventory, saved: Saved, windows: Iterable[Saved] = (), 
         wanted = {key: value for key, value in tree["updaters"][name].items() if key not in kept}
         state = decoder.decode(wanted, own | {"window": None}, name) | {key: own[key] for key in kept}
         if others := [Decoder(data, device).decode(of["updaters"][name]["window"]) for of, data in windows]:
-            state["window"] = _mean_window(others)
+            state["window"] = mean_of_windows(others)
         _load_updater(updater, state)
 
 
@@ -78,12 +75,6 @@ def load_extras(held: Inventory, saved: Saved) -> None:
     for name, callback in held.stateful_callbacks.items():
         if name in tree["callbacks"]:
             decoder.decode(tree["callbacks"][name], callback, f"callbacks/{name}")
-
-
-def _frameworks_scalers(held: Inventory) -> dict[str, Any]:
-    """Under `fit`, no framework takes a checkpoint of its own that would hold its loss scale."""
-    updaters = held.engine.updaters
-    return {name: updater.scaler for name, updater in updaters.items() if updater._core.host.borrows_scaler}
 
 
 def _mesh_of(parameters: Iterable[Tensor]) -> DeviceMesh | None:
@@ -117,14 +108,3 @@ def _load_updater(updater: "Updater", state: dict[str, Any]) -> None:
         for key, value in values.items():
             if isinstance(value, Tensor) and getattr(loaded.get(key), "dtype", value.dtype) != value.dtype:
                 loaded[key] = value
-
-
-def _mean_window(windows: list[dict[str, Any]]) -> dict[str, Any]:
-    sums: dict[int, Tensor] = {}
-    for window in windows:
-        for index, grad in window["grads"].items():
-            sums[index] = sums[index] + grad if index in sums else grad
-    return windows[0] | {
-        "weight": sum(window["weight"] for window in windows) / len(windows),
-        "grads": {index: total / len(windows) for index, total in sums.items()},
-    }

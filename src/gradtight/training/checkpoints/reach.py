@@ -34,7 +34,7 @@ def reachable(roots: Mapping[str, Any], known: Iterable[Any]) -> tuple[dict[str,
     """
     holders = {}
     seen = {id(each): each for each in known}
-    modules = {id(each) for each in seen.values() if issubclass(type(each), nn.Module)}
+    saved = set(seen)
     found, pending, most = {}, deque(roots.items()), len(seen) + _MOST
     while pending and len(seen) < most:
         path, thing = pending.popleft()
@@ -42,8 +42,7 @@ def reachable(roots: Mapping[str, Any], known: Iterable[Any]) -> tuple[dict[str,
             continue
         seen[id(thing)] = thing
         kind = type(thing)  # isinstance would wake proxies.
-        is_wrapper = issubclass(kind, nn.Module) and any(id(inner) in modules for inner in thing.modules())
-        if _has_state(kind) and not is_wrapper:
+        if _has_state(kind) and not _holds_any(thing, saved):
             found[path] = thing
             if issubclass(kind, nn.Module):
                 seen |= {id(each): each for each in (*thing.modules(), *thing.parameters(), *thing.buffers())}
@@ -70,7 +69,17 @@ def names_in(function: FunctionType) -> dict[str, Any]:
 def _has_state(kind: type) -> bool:
     # Asking a loader for its state may start its workers.
     is_stateful = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
-    return issubclass(kind, _STATE) or (is_stateful and is_the_users(kind) and not issubclass(kind, Callback))
+    return issubclass(kind, _STATE) or (is_stateful and not issubclass(kind, Callback))
+
+
+def _holds_any(thing: Any, saved: set[int]) -> bool:
+    """Then its state would repeat what is saved already, as a wrapper's or a trainer's does."""
+    if issubclass(type(thing), nn.Module):
+        return any(id(inner) in saved for inner in thing.modules())
+    if issubclass(type(thing), _STATE):
+        return False
+    parts = getattr(thing, "__dict__", {}).values()
+    return any(id(part) in saved for part in parts if issubclass(type(part), _STATE))
 
 
 def _holds_variables(thing: Any) -> bool:

@@ -12,6 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from gradtight.training.checkpoints.encoding import is_stateful
+from gradtight.training.checkpoints.identity import differences
 from gradtight.training.ema import EMA
 from gradtight.training.generators import global_generators, preserved
 
@@ -71,6 +72,17 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     if depth and isinstance(value, list | tuple):
         return [plain(item, depth - 1) for item in value]
     return plain(value.state_dict(), depth - 1) if depth and is_stateful(value) else None
+
+
+def shared_differences(before: Any, now: Any, path: str) -> list[str]:
+    """Keys on one side only are left out, since versions of torch add some. Milestones are keys too, and count."""
+    if isinstance(before, dict) and isinstance(now, dict) and not path.endswith("milestones"):
+        pairs = [(key, before[key], now[key]) for key in before if key in now]
+    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
+        pairs = list(zip(range(len(now)), before, now, strict=True))
+    else:
+        return differences(before, now, path)
+    return [each for key, old, new in pairs for each in shared_differences(old, new, f"{path}.{key}")]
 
 
 def _general(engine: "Engine") -> Any:

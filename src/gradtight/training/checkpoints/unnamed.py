@@ -4,12 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from gradtight.errors import GradtightError
 from gradtight.training.checkpoints.contents import Saved, load_module
 from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.encoding import Encoder
+from gradtight.training.checkpoints.identity import listed
 from gradtight.training.checkpoints.reach import is_the_users, reachable
+from gradtight.training.checkpoints.settings import plain, shared_differences
 from gradtight.training.checkpoints.variables import Variables
 from gradtight.training.data.batches import Batches
 from gradtight.training.data.fingerprint import Fingerprint, alike, fingerprint
@@ -24,10 +27,13 @@ _TRAINING = ("phases.", "forward")
 
 
 class Unnamed:
-    """Saves only what has changed since `fit` began, so a frozen teacher takes no room. `moved` names that."""
+    """Saves only what has changed since `fit` began, so a frozen teacher takes no room.
 
-    def __init__(self, held: Inventory, batches: Batches, moved: set[str]) -> None:
-        self._held, self._batches, self._moved = held, batches, moved
+    `moved` names that, and `schedules` has the first state of schedulers that no Updater steps. Both outlast a fit.
+    """
+
+    def __init__(self, held: Inventory, batches: Batches, moved: set[str], schedules: dict[str, Any]) -> None:
+        self._held, self._batches, self._moved, self._schedules = held, batches, moved, schedules
         self._holders: dict[str, Any] = {}
         things = self._things()
         self._marks = {path: _mark(thing) for path, thing in things.items()}
@@ -37,6 +43,9 @@ class Unnamed:
             for path, thing in things.items()
             if isinstance(thing, nn.Module) and path.startswith(_TRAINING)
         }
+        for path, thing in things.items():
+            if isinstance(thing, LRScheduler):
+                schedules.setdefault(path, plain(thing.state_dict()))
 
     def note_start(self) -> None:
         """What `fit_start` has made or changed counts as changed by the run."""
@@ -53,6 +62,7 @@ class Unnamed:
         return {
             "unnamed": {path: _state(thing) for path, thing in things.items() if path in self._moved},
             "variables": self._variables.changed(self._holders, lambda path: path.startswith(_TRAINING)),
+            "schedules": self._schedules,
             "constants": {path: mark for path, mark in self._constants.items() if path not in self._moved},
             "flags": {path: getattr(*place) for path, place in self._flags(things).items() if path in self._moved},
         }
@@ -60,6 +70,12 @@ class Unnamed:
     def load(self, saved: Saved) -> list[str]:
         """Returns how the program differs, in what bears on training."""
         (tree, tensors), found = saved, []
+        for path, settings in tree.get("schedules", {}).items():
+            if changed := shared_differences(settings, self._schedules.get(path, settings), path):
+                raise GradtightError(
+                    f"{listed(changed)}, and fit cannot replay a scheduler that it does not step. Undo the change, or "
+                    "give the scheduler to its Updater and pass new_settings=True."
+                )
         self._variables.restore(self._holders, Decoder(tensors, self._held.device).decode(tree.get("variables", {})))
         things = self._things()
         decoder = Decoder(tensors, self._held.device, in_place=True)
@@ -101,7 +117,13 @@ class Unnamed:
         known += [*parts_of(self._batches.loader).values(), *self._batches.generators.values()]
         known += [each for module in self._held.modules.values() for each in (*module.parameters(), *module.buffers())]
         for updater in engine.updaters.values():
-            known += [updater.optimizer, updater._core.host.inner, *_schedulers(updater.scheduler)]
+            known += [
+                updater,
+                updater.scaler,
+                updater.optimizer,
+                updater._core.host.inner,
+                *_schedulers(updater.scheduler),
+            ]
         roots = {f"phases.{phase.name}": phase.loss for phase in engine.phases} | {"forward": engine._forward}
         roots |= {f"phases.{phase.name}.when": phase.when for phase in engine.phases}
         things, holders = reachable(roots, known)

@@ -173,7 +173,7 @@ class Replaying(Bookmark):
         except NotRepeatedError:
             if not self._is_unseeded(epoch):
                 raise
-        self._probe = None
+        self._probe = self._origin = None
         return super()._return_to(epoch, taken)
 
     def _is_unseeded(self, epoch: int) -> bool:

@@ -26,6 +26,7 @@ class Memory:
         self.broken_at: int | None = None
         # The names of the flags and of the unnamed state that the run has changed.
         self.moved: set[str] = set()
+        self.schedules: dict[str, Any] = {}
         self.kept_its_place = False
         self._rested: tuple[int, Batches] | None = None
 

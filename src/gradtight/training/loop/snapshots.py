@@ -46,7 +46,7 @@ class Snapshots:
     ) -> None:
         self._held, self._batches, self._averages, self._schedulers = held, batches, averages, schedulers
         self._options, self._memory = options, memory
-        self._unnamed = Unnamed(held, batches, memory.moved)
+        self._unnamed = Unnamed(held, batches, memory.moved, memory.schedules)
         batches.appearance.describe()  # It is of the data as the program made it, before any step.
         self._loaded: tuple[Path, contents.Saved] | None = None
         self._place = (0, 0)
