@@ -38,7 +38,7 @@ _WORDS = {
         "all_gather passes no gradient",
         "at {line}, use torch.distributed.nn.functional.all_gather, which passes gradient",
     ),
-    **dict.fromkeys(["item", "float"], _NUMBER),
+    **dict.fromkeys(["item", "tolist", "float"], _NUMBER),
     **dict.fromkeys(["numpy", "array"], _ARRAY),
     **dict.fromkeys(["tensor", "as_tensor", "new_tensor"], _COPY),
 }

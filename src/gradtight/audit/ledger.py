@@ -159,7 +159,7 @@ class Ledger:
             self.history.ruin = event
 
     def _assign(self, event: e.Assign) -> None:
-        if event.seen:
+        if event.computed:
             self._reads.assigned()
         made = [Deposit(None, params, owners) for owners, params in by_owners(event.params).items()]
         self._deposits = consolidated(self._deposits + made)

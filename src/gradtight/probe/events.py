@@ -201,8 +201,8 @@ class Assign:
     """The program's own code has put gradients here."""
 
     params: Params
-    seen: bool = True
-    """False for what is found in `.grad` after a doze."""
+    computed: bool = True
+    """False for zeros, and for what is merely found in `.grad` after a doze."""
 
 
 @dataclass(slots=True)

@@ -94,7 +94,7 @@ class Gradients:
             slot.writer = None
         self.accept(slots)
         if held := [slot for slot in slots if slot.state]:
-            self._emit(Assign(params_of(held), seen=False))
+            self._emit(Assign(params_of(held), computed=False))
 
     def _mark(self, slots: list[Slot]) -> None:
         for slot in slots:
@@ -180,7 +180,8 @@ class Gradients:
         if gone := cleared | changed if rewritten else cleared:
             self._emit(Clear(gone, site))
         if changed and rewritten:
-            self._emit(Assign(changed))
+            assigned = (_gradient(slot) for slot in slots if slot.param in changed)
+            self._emit(Assign(changed, computed=any(g is not None and extremes(g) != (0, 0) for g in assigned)))
         elif changed:
             self._emit(Rescale(changed, min(factors[param] or 1 for param in changed)))
         for event in self._aside.put_back():

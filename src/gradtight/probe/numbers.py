@@ -76,14 +76,14 @@ def _source(use: _Use) -> Hashable:
 
 
 def _move_together(points: list[tuple[float, float]]) -> bool:
-    """Whether y is `w * x`, `w * x + b`, or x times a weight that is annealed in equal steps or by a fixed factor."""
+    """Whether y is `w * x`, `w * x + b`, `w * x**p`, or x times a weight annealed by equal steps or a fixed factor."""
     if len(points) < 2 or any(x == before for (before, _), (x, _) in pairwise(points)):
         return False
     weights = [y / x for x, y in points if x]
     if len(weights) > 1 and _same(weights[-2], weights[-1], _EXACT):
         return True
-    slopes = [(y - y0) / (x - x0) for (x0, y0), (x, y) in pairwise(points)]
-    if len(slopes) > 1 and _same(slopes[0], slopes[1], _EXACT_DIFFERENCE):
+    logarithms = [(math.log(abs(x)), math.log(abs(y))) for x, y in points if x and y]
+    if _on_a_line(points) or _on_a_line(logarithms):
         return True
     if len(weights) < 3:
         return False
@@ -91,5 +91,10 @@ def _move_together(points: list[tuple[float, float]]) -> bool:
     return _same(second - first, third - second, _EXACT_DIFFERENCE) or _same(first * third, second * second, _EXACT)
 
 
+def _on_a_line(points: list[tuple[float, float]]) -> bool:
+    slopes = [(y - y0) / (x - x0) for (x0, y0), (x, y) in pairwise(points) if x != x0]
+    return len(slopes) > 1 and _same(slopes[0], slopes[1], _EXACT_DIFFERENCE)
+
+
 def _same(a: float, b: float, tolerance: float) -> bool:
-    return a != 0 and math.isclose(a, b, rel_tol=tolerance)
+    return 0 < abs(a) < math.inf and math.isclose(a, b, rel_tol=tolerance)

@@ -24,12 +24,14 @@ SCALED = "scaled"
 _ADDS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__", "stack"})
 _SUBTRACTS = frozenset({"sub", "sub_", "__sub__", "__rsub__", "__isub__", "rsub", "subtract"})
 _SCALINGS = frozenset({"mul", "mul_", "div", "div_", "true_divide", "__rdiv__", "normalize", "sign"})
-_EXITS = frozenset({"item", "__float__", "numpy", "__array__"})
+_EXITS = frozenset({"item", "tolist", "__float__", "numpy", "__array__"})
 _OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as", "autograd.grad"})
 _CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|mean|std|var$|entropy|loss|attention")
 _GATHERS = frozenset({"all_gather", "all_gather_into_tensor", "all_gather_single"})
 _CONTAINERS = (list, tuple, dict)
 _SCALARS = frozenset({int, float, bool, str, type(None)})
+# A penalty's unscaling is often merged with a weight or a batch size. A factor within this much of the scale counts.
+_MERGED_WITH_SCALE = 100
 _ENTRIES = frozenset({"tensor", "as_tensor", "new_tensor"})
 
 
@@ -212,5 +214,5 @@ def _unscales(name: str, args: Sequence[Any], scale: float) -> bool:
     numbers = [a for a in args if isinstance(a, int | float) or (isinstance(a, Tensor) and a.numel() == 1)]
     constants = [abs(float(n)) for n in numbers if not getattr(n, "requires_grad", False)]
     if name.startswith("mul"):
-        return any(constant * scale <= 100 for constant in constants)
-    return not constants or any(constant * 100 >= scale for constant in constants)
+        return any(constant * scale <= _MERGED_WITH_SCALE for constant in constants)
+    return not constants or any(constant * _MERGED_WITH_SCALE >= scale for constant in constants)
