@@ -1,5 +1,7 @@
 """Where plain torch goes wrong without a word: the right result, or a refusal that names the cause."""
 
+import copy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -285,3 +287,103 @@ def test_simultaneous_play_keeps_no_graph_that_is_not_shared():
     d, g = updaters(gan)
     updates = gt.minimize({d: gan.D(gan.batches[0]["real"]).mean(), g: gan.generate(gan.batches[0]).mean()})
     assert updates[d].stepped and updates[g].stepped
+
+
+NETWORKS = {"body": linear()}
+
+
+class Borrower(nn.Module):
+    """It runs a network that is none of its submodules."""
+
+    def forward(self, x):
+        return NETWORKS["body"](x)
+
+
+class Inverted(torch.autograd.Function):
+    """Keeps nothing but its input, and finds its network again in the backward."""
+
+    @staticmethod
+    def forward(context, x):
+        context.save_for_backward(x)
+        return NETWORKS["body"](x)
+
+    @staticmethod
+    def backward(context, grad):
+        x = context.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            NETWORKS["body"](x).backward(grad)
+        return x.grad
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda x: torch.stack([NETWORKS["body"](row) for row in x]),
+        lambda x: globals()["NETWORKS"]["body"](x),
+        lambda x: sys.modules[__name__].NETWORKS["body"](x),
+        Borrower(),
+        Borrower().forward,
+        Inverted.apply,
+    ],
+)
+def test_a_recomputed_network_is_trained_however_it_is_named(block):
+    def program(step, recompute):
+        body, head, x = NETWORKS["body"], linear(), torch.randn(3, WIDTH, requires_grad=True)
+        body.reset_parameters()
+        if block != Inverted.apply:
+            output = recompute(block, x)
+        elif step is plain_step:
+            output = body(x)
+        else:
+            output = block(x)
+        step(sgd(body, head), head(output).square().mean())
+        return copy.deepcopy(body), head
+
+    both_ways(program)
+
+
+def test_a_judge_may_differentiate_by_the_parameters_that_it_is_given():
+    class Recomputed(torch.autograd.Function):
+        @staticmethod
+        def forward(context, function, *inputs):
+            context.function = function
+            context.save_for_backward(*inputs)
+            return function(inputs[0])
+
+        @staticmethod
+        def backward(context, grad):
+            x, *parameters = context.saved_tensors
+            with torch.enable_grad():
+                x = x.detach().requires_grad_()
+                return None, *torch.autograd.grad(context.function(x), [x, *parameters], grad)
+
+    plain, gan = Gan(), Gan()
+    plain.g_loss = lambda _, fake: plain.D(fake).mean()
+    gan.g_loss = lambda _, fake: Recomputed.apply(gan.D, fake, *gan.D.parameters()).mean()
+    assert_same(engine_loop(gan), plain_loop(plain))
+
+
+@pytest.fixture
+def backward_thread(monkeypatch):
+    """As on an accelerator, where backwards run on one thread of their own."""
+    run = torch.autograd._engine_run_backward
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(torch.autograd, "_engine_run_backward", lambda *a, **k: pool.submit(run, *a, **k).result())
+        yield
+
+
+@pytest.mark.usefixtures("backward_thread")
+@pytest.mark.parametrize("make", [mlp, lambda: nn.Conv1d(3, 1, 2, bias=False)])
+def test_a_penalty_from_the_backwards_thread_is_stale_only_after_a_step(make):
+    network = make()
+    first, second = (gt.Updater(torch.optim.Adam(network.parameters(), fused=True)) for _ in range(2))
+
+    def penalty():
+        x = torch.randn(3, 3, WIDTH, requires_grad=True)
+        return torch.autograd.grad(network(x).sum(), x, create_graph=True)[0].square().mean()
+
+    assert all(first.minimize(penalty()).stepped for _ in range(10))
+    old = penalty()
+    second.minimize(penalty())
+    with pytest.raises(gt.GradtightError, match="stale"):
+        first.minimize(old)

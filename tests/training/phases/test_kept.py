@@ -51,3 +51,17 @@ def test_a_tensor_that_is_left_from_another_microbatch_is_refused():
     phases = [gt.Phase(name, d, lambda batch, _: gan.d_loss(batch, kept["fake"])) for name in ("first", "second")]
     with pytest.raises(gt.GradtightError, match="computed for another microbatch"):
         gt.Engine(phases, forward=forward, microbatches=2).step(gan.batches[0])
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_what_a_discriminators_loss_made_of_the_forwards_output_is_refused(microbatches):
+    gan, kept = Gan(), {}
+
+    def d_loss(batch, fake):
+        kept["energy"] = fake.square()
+        return gan.d_loss(batch, fake)
+
+    losses = d_loss, lambda batch, fake: summed(gan.g_loss(batch, fake)) + kept["energy"].mean()
+    engine = gt.Engine(map(gt.Phase, "dg", updaters(gan), losses), forward=gan.generate, microbatches=microbatches)
+    with pytest.raises(gt.GradtightError, match="the loss of phase 'd' kept"):
+        engine.step(gan.batches[0])

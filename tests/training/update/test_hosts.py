@@ -114,6 +114,24 @@ def test_lightning_with_its_step_count_hooks_and_checkpoint(precision, optimizer
     assert (trainer.global_step, trainer.lightning_module.backwards) == (BATCHES, BATCHES)
 
 
+@pytest.mark.parametrize("way", ["raw optimizers", "a backward hook"])
+def test_lightning_in_16_bits_with(way, monkeypatch):
+    gan, scaler, seen = new_gan(), new_scaler("fp16"), []
+
+    def on_train_start(self):
+        self.updaters = [gt.Updater(each, **OPTIONS) for each in self.trainer.optimizers]
+
+    def backward(self, loss, *arguments, **options):
+        seen.append(loss.backward(*arguments, **options))
+
+    hook = on_train_start if way == "raw optimizers" else backward
+    monkeypatch.setattr(Manual, hook.__name__, hook)
+    trainer = lightning_fit(gan, "fp16", scaler, gan.batches)
+    assert_same((gan.state(), scaler.get_scale()), plain(new_gan(), "fp16"))
+    assert len(seen) == 2 * BATCHES * (hook is backward)
+    assert trainer.lightning_module.updaters[0].state_dict()["framework_scaler"] == scaler.state_dict()
+
+
 @pytest.mark.parametrize("precision", ["32", "bf16", "fp16"])
 def test_fabric(precision):
     gan, scaler = new_gan(), new_scaler(precision)

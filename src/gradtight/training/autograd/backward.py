@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from gradtight.errors import GradtightError
+from gradtight.training.autograd.freezing import thawing_arguments
 from gradtight.training.autograd.functions import asking_only_for
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.reentrant import allowing_inputs
@@ -46,8 +47,12 @@ def gradients(
         retain_graph = retain_graph or any(not hidden.issubset(own) for hidden in hiding.values())
         if not inputs:
             return {}
-        with allowing_inputs(), refusing_stale_recomputation(graph, owner):
-            found = _collect(list(graph.all_leaves().union(own)), backward, loss, inputs, retain_graph)
+        with (
+            allowing_inputs(),
+            refusing_stale_recomputation(graph, owner),
+            thawing_arguments(graph.reentrant) as thawed,
+        ):
+            found = _collect(list(graph.all_leaves().union(own, thawed)), backward, loss, inputs, retain_graph)
         return {leaf: found[leaf] for leaf in own if leaf in found}
     except RuntimeError as error:
         if explained := explain(error, graph, owner):

@@ -1,84 +1,82 @@
 """Nodes that recompute their forward and run a backward of their own, as a reentrant checkpoint does.
 
 Their parameters are not in the graph, so `backward(inputs=...)` passes them over without a word. Such a node is
-known by what it has to keep: something to call.
+known by keeping something to call, or by a backward that calls another.
 """
 
-import functools
 import inspect
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from gradtight.training.autograd.steps import every_trained_leaf
-from gradtight.training.shards import is_shard
+from gradtight.training.autograd.reach import is_from_library, names_in, tensors_behind
 
-_PLAIN = (type(None), int, float, str, bytes, type, slice, torch.dtype, torch.device)
+_DEPTH = 3  # of the containers in which a node may keep its modules
 
 
 def is_reentrant(node: Any) -> bool:
-    return bool(_callables(vars(node).values()))
+    return _calls_backward(node) or any(map(_is_code, _kept_by(node)))
 
 
 def hidden_tensors(node: Any) -> set[Tensor]:
-    return tensors_behind(_callables(vars(node).values()))
+    code = [each for each in _kept_by(node) if _is_code(each)]
+    if not _calls_backward(node):
+        return tensors_behind(code)
+    others = [
+        each for each in _kept_by(node) if not isinstance(each, Tensor) and not is_from_library(type(each).__module__)
+    ]
+    return tensors_behind([*code, *others, node._forward_cls.backward])
+
+
+def frozen_arguments(node: Any, frozen: Iterable[Tensor]) -> list[Tensor]:
+    """Those that the node was given, and that its backward will differentiate by whether they are frozen or not."""
+    if "grad" not in _names_in_backward(node) or not (frozen := set(frozen)):
+        return []
+    kept = [each for each in (*_kept_by(node), *node.saved_tensors) if isinstance(each, Tensor)]
+    kept += [
+        parameter for each in _kept_by(node) if isinstance(each, torch.nn.Module) for parameter in each.parameters()
+    ]
+    return [each for each in dict.fromkeys(kept) if each in frozen]
 
 
 @contextmanager
 def allowing_inputs() -> Iterator[None]:
     """Such a node refuses a backward with `inputs`, for fear that it might not be run. Our caller sees to that."""
     check = torch.autograd._is_checkpoint_valid
-    torch.autograd._is_checkpoint_valid = lambda: True
     try:
+        torch.autograd._is_checkpoint_valid = lambda: True
         yield
     finally:
         torch.autograd._is_checkpoint_valid = check
 
 
-def tensors_behind(functions: list[Any]) -> set[Tensor]:
-    """The tensors with gradient that this code can see; all that are being trained, if that cannot be told."""
-    found: set[Tensor] = set()
-    todo, seen = list(functions), {}
-    while todo:
-        item = todo.pop()
-        if id(item) in seen:
-            continue
-        seen[id(item)] = item
-        if isinstance(item, Tensor):
-            found.add(item)
-        elif (inside := _contents(item)) is not None:
-            todo += inside
-        else:
-            found |= every_trained_leaf()
-    if any(is_shard(each) for each in found):  # FSDP2 will swap these for others
-        found |= every_trained_leaf()
-    return {each for each in found if each.requires_grad}
+def _names_in_backward(node: Any) -> frozenset[str]:
+    code = getattr(inspect.unwrap(node._forward_cls.backward), "__code__", None)
+    return names_in(code) if code else frozenset()
 
 
-def _callables(values: Iterable[Any]) -> list[Any]:
-    flat = [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
-    return [item for item in flat if callable(item) and not isinstance(item, type | weakref.ref)]
+def _calls_backward(node: Any) -> bool:
+    """A backward can build the graph for another only under enable_grad."""
+    names = _names_in_backward(node)
+    return "backward" in names and not names.isdisjoint(("enable_grad", "set_grad_enabled"))
 
 
-def _contents(item: Any) -> Iterable[Any] | None:
-    """What code that holds the item can reach through it, or None if that is unknown."""
-    if isinstance(item, nn.Module):
-        return item.parameters()
-    if isinstance(item, _PLAIN) or inspect.ismodule(item) or inspect.isbuiltin(item):
-        return ()
-    if isinstance(item, list | tuple | set):
-        return item
-    if isinstance(item, dict):
+def _kept_by(node: Any) -> list[Any]:
+    items = list(vars(node).values())
+    for _ in range(_DEPTH):
+        items = [inner for item in items for inner in _opened(item)]
+    return items
+
+
+def _opened(item: Any) -> Iterable[Any]:
+    if isinstance(item, Mapping):
         return item.values()
-    if isinstance(item, functools.partial):
-        return item.func, item.args, item.keywords
-    if inspect.ismethod(item):
-        return (item.__self__,)
-    if inspect.isfunction(item):
-        variables = inspect.getclosurevars(item)
-        return variables.nonlocals, variables.globals, item.__defaults__, item.__kwdefaults__
-    return None
+    return item if isinstance(item, list | tuple | set) else [item]
+
+
+def _is_code(item: Any) -> bool:
+    return isinstance(item, torch.nn.Module) or (callable(item) and not isinstance(item, type | weakref.ref))

@@ -8,15 +8,17 @@ import math
 import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from operator import methodcaller
+from functools import partial
 
 import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.graph import AccumulateGrad, Graph, Node
-from gradtight.training.autograd.steps import StepRecord, steps_since
+from gradtight.training.autograd.clocks import nodes_on_our_clock, time_of
+from gradtight.training.autograd.graph import Graph, Node
+from gradtight.training.autograd.nodes import output_shape
+from gradtight.training.autograd.steps import Step, every_trained_leaf, stepped_since
 
 _IS_LAYER = re.compile(r"mm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm|linear", re.I)
 _APPLIES_WEIGHTS = re.compile(f"{_IS_LAYER.pattern}|index|gather", re.I)
@@ -30,18 +32,18 @@ def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
 
 
 def refuse_if_stale(graph: Graph, own: Collection[Tensor], owner: str) -> None:
-    for step in steps_since(_age(graph)):
-        if step.changed.isdisjoint(map(id, graph.leaves)):
-            continue
-        # Part of a graph is often older than a step (G's forward, and D's step), but seldom holds its weights.
-        held = [child for node, below in graph.children.items() if _time(node) < step.time for child, _ in below]
-        suspects = [
-            each.variable for each in held if type(each) is AccumulateGrad and id(each.variable) in step.changed
-        ]
-        if not suspects or not _is_from_one_thread(graph):
-            continue
-        if any(_time(node) < step.time for _, node in _crossings(graph, own, suspects)):
-            raise stale_graph(owner, step)
+    if not (stepped := stepped_since(_age(graph), graph.leaves)):
+        return
+    # Part of a graph is often older than a step (G's forward, and D's step), but seldom holds its weights.
+    last = max(step.time for step in stepped.values())
+    held = {child for node, below in graph.children.items() if time_of(node) < last for child, _ in below}
+    if not (suspects := [leaf for leaf in stepped if graph.leaves[leaf] in held]):
+        return
+    stale = {
+        node: stepped[leaf] for leaf, node in _crossings(graph, own, suspects) if time_of(node) < stepped[leaf].time
+    }
+    if stale and (certain := nodes_on_our_clock(graph).intersection(stale)):
+        raise stale_graph(owner, stale[max(certain, key=time_of)])
 
 
 @contextmanager
@@ -49,33 +51,27 @@ def refusing_stale_recomputation(graph: Graph, owner: str) -> Iterator[None]:
     """Stop the backward if a reentrant node turns out to recompute with weights that were stepped after it ran."""
     with ExitStack() as hooks:
         for node, hidden in graph.reentrant.items():
-            for step in steps_since(_time(node)):
-                _watch(
-                    hooks,
-                    node,
-                    [leaf for leaf in hidden if id(leaf) in step.changed],
-                    stale_graph(owner, step),
-                )
+            if stepped := stepped_since(time_of(node), hidden):
+                _watch(hooks, node, stepped, owner)
         yield
 
 
 def has_layers_from(graph: Graph, times: range) -> bool:
     """Whether weights were applied to data, on the way to this graph's tensors, at these times."""
-    found = any(_time(node) in times and _IS_LAYER.search(node.name()) for node in graph.children)
-    return found and _is_from_one_thread(graph)
+    found = [node for node in graph.children if time_of(node) in times and _IS_LAYER.search(node.name())]
+    return bool(found) and not nodes_on_our_clock(graph).isdisjoint(found)
 
 
-def step_behind(complaint: str, graph: Graph) -> StepRecord | None:
+def step_behind(complaint: str, graph: Graph) -> Step | None:
     """The latest step since the forward that changed a weight like the tensor that torch complains of."""
     shape = re.search(r"Tensor \[([\d, ]*)\]", complaint)
     size = shape and math.prod(map(int, re.findall(r"\d+", shape[1])))
-    for step in sorted(steps_since(_age(graph)), key=lambda step: -step.time):
-        if any(id(leaf) in step.changed and size in (None, leaf.numel()) for leaf in step.trained()):
-            return step
-    return None
+    stepped = stepped_since(_age(graph), every_trained_leaf())
+    steps = [step for leaf, step in stepped.items() if size in (None, leaf.numel())]
+    return max(steps, key=lambda step: step.time, default=None)
 
 
-def stale_graph(owner: str, step: StepRecord) -> GradtightError:
+def stale_graph(owner: str, step: Step) -> GradtightError:
     return GradtightError(
         f"{owner}: the graph of this loss is stale, because {step.owner} stepped after the forward and changed "
         "weights that the gradient passes through. Compute the loss after that step, or take both gradients at "
@@ -111,44 +107,25 @@ def _size_as_weight(node: Node, size: int) -> int | None:
         return None
     if _REARRANGES.match(node.name()):
         return size
-    return _size(node) if _size(node) <= size else None
+    new_size = math.prod(output_shape(node))
+    return new_size if new_size <= size else None
 
 
-def _is_from_one_thread(graph: Graph) -> bool:
-    """Each thread numbers its own nodes, and an accelerator's thread makes those of a gradient penalty."""
-    return all(
-        _time(child) < _time(node)
-        for node, below in graph.children.items()
-        for child, _ in below
-        if child in graph.children
-    )
-
-
-def _watch(hooks: ExitStack, node: Node, suspects: list[Tensor], error: GradtightError) -> None:
+def _watch(hooks: ExitStack, node: Node, stepped: dict[Tensor, Step], owner: str) -> None:
     running: list[object] = []
 
-    def refuse(_: Tensor) -> None:
+    def refuse(step: Step, _: Tensor) -> None:
         if running:
-            raise error
+            raise stale_graph(owner, step)
 
     hooks.enter_context(node.register_prehook(running.append))
     hooks.enter_context(node.register_hook(lambda *_: running.clear()))
-    for leaf in suspects:
-        hooks.enter_context(leaf.register_hook(refuse))
-
-
-# A node's number, its output's shape and its saved tensors' hooks have no public names.
-
-_time = methodcaller("_sequence_nr")
+    for leaf, step in stepped.items():
+        hooks.enter_context(leaf.register_hook(partial(refuse, step)))
 
 
 def _age(graph: Graph) -> float:
-    return min(map(_time, graph.children), default=math.inf)
-
-
-def _size(node: Node) -> int:
-    output = node._input_metadata[0]
-    return 0 if output.is_nested_tensor else math.prod(output.shape)
+    return min(map(time_of, graph.children), default=math.inf)
 
 
 def _checkpoint_regions(node: Node) -> list[object]:

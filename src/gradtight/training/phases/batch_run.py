@@ -13,7 +13,7 @@ from gradtight.training.nests import copy_nest
 from gradtight.training.phase import Phase
 from gradtight.training.phases.buffers import PartBuffers
 from gradtight.training.phases.closure import Closure
-from gradtight.training.phases.frozen import Frozen
+from gradtight.training.phases.frozen import Frozen, thawing_on_error
 from gradtight.training.phases.kept import Kept
 from gradtight.training.phases.microbatches import Parts
 from gradtight.training.phases.precision import Precision, autocast, widened
@@ -112,6 +112,7 @@ class BatchRun:
                 self._stashes.note(index, (loss, self._setup.forward), buffers.networks)
         buffers.finish()
 
+    @thawing_on_error
     def _add_part(
         self, tally: Tally | Lone, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
     ) -> bool:
@@ -133,6 +134,10 @@ class BatchRun:
             if (loss := setup.compute(phase.loss, arguments, precision)) is None:
                 return False
             self._kept.check(loss, core, part_began)
+            if forward is not None:
+                self._kept.check_outputs(loss, core, (phase.name, index), forward.trains(index, core))
+                if not forward.trains(index, core):
+                    self._kept.note_cut(outputs, (phase.name, index))
             for each in self._to_come:
                 if not others <= setup.others[each]:
                     self._kept.note_frozen(each, phase.name, loss_began)

@@ -1,6 +1,5 @@
 """How an Updater's parameters are spread over ranks, and the one reduction that follows from it."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.discovery import describe
@@ -58,17 +57,22 @@ class Layout:
         if unequal := [each for each, *values in zip(loose, *sums, strict=True) if len(set(values)) > 1]:
             raise GradtightError(
                 f"{self.owner}: {describe(unequal)} must be the same on all ranks, but no wrapper has made it so. "
-                "Put it in a module that DDP wraps, or seed all ranks alike before making it."
+                "Put it in a module that DDP wraps, or seed all ranks alike before making it. For a copy of each "
+                "rank's own, give DDP a process group of that one rank."
             )
 
-    def warn_if_alone(self) -> None:
-        if not self._holders and self.team.size == 1 and self.has_wrappers and dist.get_world_size() > 1:
-            warnings.warn(
-                f"{self.owner} has no parameter in a DDP or FSDP2 module, so each rank trains a copy of its own. "
-                "To train one, wrap its network too.",
-                GradtightWarning,
-                stacklevel=2,
+    def join_wrapped_ranks(self) -> None:
+        """Parameters in no wrapper, such as a temperature, are averaged over the ranks of the process's wrappers."""
+        if self._holders or self.team.size > 1:
+            return
+        groups = {each for each in _groups_of(self.wrappers.replicated, self.wrappers.sharded) if len(each) > 1}
+        if len(groups) > 1:
+            raise GradtightError(
+                f"{self.owner} has no parameter in a DDP or FSDP2 module, and this process has such modules on "
+                "different sets of ranks. Wrap its network too, for the ranks that are to train it together."
             )
+        if groups:
+            self.join(Ranks(list(groups.pop())))
 
     def leaves(self) -> dict[Tensor, Tensor]:
         """From each tensor that stands for a parameter in a graph, to the parameter."""
@@ -140,11 +144,15 @@ class Layout:
         return completed
 
     def _ranks(self) -> list[int]:
-        groups = {tuple(sorted(dist.get_process_group_ranks(each.process_group))) for each in self._replicated}
-        groups |= {tuple(sorted(each.ranks())) for each in self._sharded}
+        groups = _groups_of(self._replicated, self._sharded)
         if len(groups) > 1:
             raise GradtightError(f"{self.owner} has networks on different sets of ranks. Give each an Updater.")
         return list(groups.pop()) if groups else []
+
+
+def _groups_of(replicated: Sequence[DistributedDataParallel], sharded: Sequence[Sharded]) -> set[tuple[int, ...]]:
+    groups = {tuple(sorted(dist.get_process_group_ranks(each.process_group))) for each in replicated}
+    return groups | {tuple(sorted(each.ranks())) for each in sharded}
 
 
 def _zeros(parameter: Tensor, is_sparse: bool) -> Tensor:

@@ -1,6 +1,6 @@
 """The DDP and FSDP2 wrappers of this process."""
 
-from weakref import WeakSet
+import gc
 
 import torch.distributed as dist
 from torch import nn
@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradtight.training.discovery import instances_of
 from gradtight.training.replicas.fsdp import Sharded, is_sharded
 
-_seen: WeakSet[nn.Module] = WeakSet()  # gc.freeze() would hide them from a later search
+_FROZEN_BY_PYTHON = 10_000  # Python 3.12 starts with a few hundred frozen objects; importing torch makes 100,000s
 
 
 class Wrappers:
@@ -30,8 +30,12 @@ class Wrappers:
     def _find(self) -> None:
         from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel  # slow to import
 
-        _seen.update(instances_of(DistributedDataParallel, FSDPModule, FullyShardedDataParallel))
-        modules = list(_seen)
+        is_frozen = gc.get_freeze_count() > _FROZEN_BY_PYTHON  # gc.freeze() hides objects from the search
+        if is_frozen:
+            gc.unfreeze()
+        modules = instances_of(DistributedDataParallel, FSDPModule, FullyShardedDataParallel)
+        if is_frozen:
+            gc.freeze()
         self.replicated = [
             each for each in modules if isinstance(each, DistributedDataParallel) and "reducer" in vars(each)
         ]

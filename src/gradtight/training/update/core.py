@@ -13,12 +13,15 @@ from torch import Tensor
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph, Node
+from gradtight.training.autograd.steps import note_driven
 from gradtight.training.loss import AnyLoss, unpacked
 from gradtight.training.replicas.layout import Layout
 from gradtight.training.replicas.wrappers import Wrappers
 from gradtight.training.update.figures import Figures
+from gradtight.training.update.hosts import scaling_host_of
 from gradtight.training.update.pools import settle
 from gradtight.training.update.stepper import Notify, Showing, Stepper
+from gradtight.training.update.strays import UPDATES_BETWEEN_LOOKS, Strays
 from gradtight.training.update.sums import multiply
 from gradtight.training.update.tally import Lone, Tally
 from gradtight.training.update.window import Window
@@ -55,7 +58,7 @@ class Core:
         self._begin_watching()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "layout"}
+        return {name: value for name, value in vars(self).items() if name not in ("layout", "_strays")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy has other parameters, and may be in another process."""
@@ -64,6 +67,8 @@ class Core:
 
     def _begin_watching(self) -> None:
         self._listed: list[int] = []
+        self._strays = Strays(self.owner)
+        note_driven(self.host.inner)
         self.stepper.begin_record(self.parameters())
         Wrappers()  # already now, for FSDP2's modules must be watched from their first forward on
 
@@ -79,10 +84,12 @@ class Core:
         """Worked out at first use, when the networks are sure to be wrapped, and again if parameters are added."""
         listed = [id(each) for group in self.host.inner.param_groups for each in group["params"]]
         if listed != self._listed:
+            if not self._listed and (host := scaling_host_of(self.host)):
+                self.host = self.stepper.host = host
             self.layout, self._listed = Layout(self.parameters(), self.owner, wrappers or Wrappers()), listed
             self.stepper.fit_to(self.layout)
             if wrappers is None:
-                self.layout.warn_if_alone()
+                self.layout.join_wrapped_ranks()
         return self.layout
 
     def tally(self, weight: float | None = None) -> Tally:
@@ -138,6 +145,7 @@ class Core:
         update = self.step_if_full() if was_added else Update(False, True, *_no_figures(), None)
         if self.interval == "batch" and not update.skipped:
             self.step_scheduler()
+        self.stepper.mend_buffers(update.loss)
         return update
 
     def step_if_full(self, notify: Notify | None = None, *closure: Callable[[], Any]) -> Update:
@@ -166,6 +174,8 @@ class Core:
     ) -> Update:
         stepped, norm = self.stepper.step(self.layout, grads, notify, *closure)
         self.updates += stepped
+        if not self.updates % UPDATES_BETWEEN_LOOKS and stepped:
+            self._strays.look(self.layout.parameters)
         if stepped and self.scheduler is not None and self.interval == "update":
             self.step_scheduler()
         return Update(stepped, not stepped, *figures, norm)

@@ -4,6 +4,7 @@ Lightning, Fabric and Accelerate unscale inside their wrapper's `step`, so there
 None of them gives a public way from the wrapper to the scaler.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,8 +17,17 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import run_backward
+from gradtight.training.discovery import instances_of
 from gradtight.training.shards import mixing_shards_and_tensors
 from gradtight.training.update import labels
+
+_WRAPPERS = [
+    ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
+    ("pytorch_lightning.core.optimizer", "LightningOptimizer"),
+    ("lightning.fabric.wrappers", "_FabricOptimizer"),
+    ("lightning_fabric.wrappers", "_FabricOptimizer"),
+    ("accelerate.optimizer", "AcceleratedOptimizer"),
+]
 
 _hosts: WeakSet["Host"] = WeakSet()
 
@@ -80,7 +90,7 @@ class Host:
 
     def skip(self) -> None:
         if self.borrows_scaler:
-            self.optimizer.step()  # the framework's scaler sees the overflow, skips, and backs off
+            self.step()  # the framework's scaler sees the overflow, skips, and backs off
         self._update_scale()
 
     def _update_scale(self) -> None:
@@ -109,11 +119,23 @@ class LightningHost(Host):
         # As manual_backward, with its hooks, but without arming DDP's reducer.
         plugin, module = self._strategy.precision_plugin, self._strategy.lightning_module
         loss = plugin.pre_backward(loss, module)
-        if self.borrows_scaler:
-            run_backward(loss, inputs, retain_graph)  # the plugin has scaled it
-        else:
-            super().backward(loss, inputs, retain_graph)
+        scaled = loss if self.scaler is None or self.borrows_scaler else self.scaler.scale(loss)  # or the plugin has
+        self._refuse_narrow_hook(module.backward)
+        plugin.backward(scaled, module, None, inputs=inputs, retain_graph=retain_graph)
         plugin.post_backward(loss, module)
+
+    def step(self, *closure: Any) -> None:
+        # In automatic optimization and 16 bits, Lightning takes a closure without a result for a skipped batch.
+        super().step(*(closure or ([lambda: True] if self.borrows_scaler else [])))
+
+    def _refuse_narrow_hook(self, backward: Any) -> None:
+        try:
+            inspect.signature(backward).bind(None, inputs=(), retain_graph=False)
+        except TypeError:
+            raise GradtightError(
+                f"{self.owner} must tell the LightningModule's backward hook which parameters to differentiate by. "
+                "Give the hook *args and **kwargs, and pass them on to loss.backward."
+            ) from None
 
 
 class FabricHost(Host):
@@ -150,6 +172,24 @@ class AccelerateHost(Host):
                 "gradient_accumulation_steps at 1, and pass accumulate=k to the Updater."
             )
         super().backward(loss, inputs, retain_graph)
+
+
+def scaling_host_of(host: Host) -> Host | None:
+    """For an optimizer that was handed over without its framework's wrapper, and so would train with no loss scale."""
+    kinds = [getattr(sys.modules[module], name) for module, name in _WRAPPERS if module in sys.modules]
+    if type(host) is not Host or host.scaler is not None or not kinds:
+        return None
+    for wrapper in instances_of(*kinds):
+        inner = vars(wrapper).get("_optimizer", vars(wrapper).get("optimizer"))
+        if inner is host.optimizer and _is_training(wrapper) and (found := host_of(wrapper, host.owner)).borrows_scaler:
+            return found
+    return None
+
+
+def _is_training(wrapper: Any) -> bool:
+    """A Lightning Trainer that has finished may linger with its wrappers."""
+    module = getattr(vars(wrapper).get("_strategy"), "lightning_module", None)
+    return module is None or (module._trainer is not None and module._trainer.state.status == "running")
 
 
 def host_of(optimizer: Any, owner: str) -> Host:
