@@ -12,7 +12,7 @@ from tests.training.replicas.gans import WRAPS
 from tests.training.update.test_weighting import MEANS, OTHERS, engine_of, sgd, start, whole_batch
 
 LOSSES = MEANS | OTHERS
-NAMES = ["ignored", "smoothed", "beside a mean", "two", "by hand", "sum"]
+NAMES = ["ignored", "smoothed", "beside a mean", "two", "by hand", "sum", "ordinary"]
 CASES = [(name, way, "ddp") for name in NAMES for way in ("updater", "engine")] + [
     ("beside a mean", "window", "ddp"),
     ("beside a mean", "window", "fsdp"),

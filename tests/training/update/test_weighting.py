@@ -47,6 +47,7 @@ MEANS = {
     "only if any": lambda out, y, net: {"b": errors(out).mean()} | ({"a": ce(out, y)} if (y >= 0).any() else {}),
 }
 OTHERS = {
+    "ordinary": lambda out, y, net: errors(out).mean() + penalty(net),
     "sum": lambda out, y, net: 0.5 * ce(out, y, reduction="sum"),
     "sum and mean": lambda out, y, net: errors(out).sum() + out.mean() + penalty(net),
     "sum over length": lambda out, y, net: errors(out).sum() / len(y) + 1 / len(y) * out.sum(),

@@ -92,8 +92,8 @@ class Core:
                 self.layout.join_wrapped_ranks()
         return self.layout
 
-    def tally(self, weight: float | None = None) -> Tally:
-        return Tally(self.host, self.layout, self.accumulate, weight, is_first=not self.updates)
+    def tally(self, weight: float | None = None, *, is_sized: bool = True) -> Tally:
+        return Tally(self.host, self.layout, self.accumulate, weight, is_first=not self.updates, is_sized=is_sized)
 
     def lone(self) -> Lone | None:
         """In place of a tally, where one loss makes a step and nothing is reduced."""
@@ -118,7 +118,7 @@ class Core:
         team = self.refresh_layout().team
         if (team.size > 1 and any(team.exchange(loss is None))) or loss is None:
             return None
-        tally = self.tally(weight)
+        tally = self.tally(weight, is_sized=False)
         tally.add(loss, retain_graph=retain_graph)
         return tally
 

@@ -25,7 +25,8 @@ class Context(NamedTuple):
     weights: Collection[Tensor]
     weight: float | None  # the caller's own
     adds_sums: bool  # over microbatches or ranks. The calls of a window are averaged, as `loss / k` does.
-    knows_size: bool  # the loss's share is its number of samples
+    knows_size: bool  # the loss's share of its step is its number of samples
+    is_a_ranks_share: bool  # of a step that has one loss on each rank
 
 
 @dataclass
@@ -107,15 +108,17 @@ class Groups:
         return weight is not None and weight not in reduction.lengths()
 
     def _count_rows(self) -> None:
-        """Where one summand is weighted by its count, the ordinary means beside it go by their number of samples."""
+        """Weigh the ordinary means by their number of samples: over ranks, and beside a mean with a count."""
         means = self.by_key.get(MEANS)
         pooled = [group for key, group in self.by_key.items() if key != MEANS]
-        if means is None or not pooled:
+        if means is None:
             return
         lengths = {
             n for group in pooled for members in group.members.values() for each in members for n in each.lengths()
         }
-        rows = (each.shape[0] for members in means.members.values() for each in members if each.shape)
+        rows = [each.shape[0] for members in means.members.values() for each in members if each.shape]
+        if self._context.is_a_ranks_share and len(set(rows)) == 1:
+            lengths.update(rows)
         if count := next((each for each in rows if each in lengths), None):
             self.by_key[ROWS] = Group(self.by_key.pop(MEANS).members, count)
             self.counts[ROWS] = Counts(ROWS, parts=[(count, 1)])

@@ -28,9 +28,12 @@ class Tally:
     rank. Its gradient is therefore summed apart, which takes one more backward if the loss has other summands.
     """
 
-    def __init__(self, host: Host, layout: Layout, accumulate: int, weight: float | None, is_first: bool) -> None:
+    def __init__(
+        self, host: Host, layout: Layout, accumulate: int, weight: float | None, *, is_first: bool, is_sized: bool
+    ) -> None:
         self._host, self.layout, self._accumulate, self._weight = host, layout, accumulate, weight
-        self._is_first = is_first
+        self._is_first = is_first  # no step has been taken yet
+        self._is_sized = is_sized  # the fractions and the rank's share are by number of samples, as an Engine's are
         self._parts: list[tuple[Figures, float]] = []
         self._shares: list[Share] = []
         self._means: Gradients = {}
@@ -106,9 +109,10 @@ class Tally:
         is_divided = fraction != 1 or self.layout.team.size > 1
         if not is_divided and self._accumulate == 1:
             return Groups(terms, {}, None)
-        knows_size = fraction != 1 and self._accumulate == 1
+        is_step = self._accumulate == 1
+        context = Context(self.layout.leaves(), self._weight, is_divided, self._is_sized and is_step, is_step)
         try:
-            return Groups(terms, counts, Context(self.layout.leaves(), self._weight, is_divided, knows_size))
+            return Groups(terms, counts, context)
         except RuntimeError as error:
             if explained := explain(error, Graph(terms.values()), self._host.owner):
                 raise explained from error
