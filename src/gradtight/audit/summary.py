@@ -54,6 +54,7 @@ def _done_by_hand(history: History) -> list[str]:
     mixes = (mix for mix in history.mixes.values() if not _by_an_updater(mix.site))
     assigned = {mix.opt.name.partition("#")[0] for mix in mixes if any(part.loss is None for part in mix.params)}
     moved = {param for params in history.orphans.values() for param in params if history.by_hand(param)}
+    moved -= history.hooked  # FSDP's gathered copies, whose shards an optimizer steps on
     lines = []
     if assigned:
         lines.append(f"the gradient that the program assigns for {listed(sorted(assigned, key=natural))}")

@@ -119,10 +119,14 @@ class BufferWatch:
 
 
 def _changed(known: list[Known]) -> list[Buffer]:
-    found = hashes(tensor for _, tensor in known)
-    changed = [each for each, now in zip(known, found, strict=True) if each[0].hash != now]
+    # A hash is enough to pass over a constant.
+    constant = [each for each in known if not each[0].has_changed]
+    found = zip(constant, hashes(tensor for _, tensor in constant), strict=True)
+    likely = [each for each in known if each[0].has_changed] + [each for each, now in found if each[0].hash != now]
     buffers = []
-    for (followed, tensor), fingerprint in zip(changed, fingerprints(tensor for _, tensor in changed), strict=True):
+    for (followed, tensor), fingerprint in zip(likely, fingerprints(tensor for _, tensor in likely), strict=True):
+        if fingerprint.hash == followed.hash:
+            continue
         followed.has_changed, followed.hash = followed.hash is not None, fingerprint.hash
         shape, is_parameter = tuple(tensor.shape), isinstance(tensor, nn.Parameter)
         buffers.append(Buffer(followed.slot, followed.name, followed.kind, shape, is_parameter, fingerprint))
