@@ -90,10 +90,9 @@ class Report:
     """Those of `unchecked` that rule out a clean verdict, each with its way out."""
 
     def withhold(self, reasons: Iterable[str]) -> None:
-        for reason in reasons:
-            for lines in (self.unchecked, self.withheld):
-                if reason not in lines:
-                    lines.append(reason)
+        """They come first among what is unchecked."""
+        self.withheld = list(dict.fromkeys([*self.withheld, *reasons]))
+        self.unchecked = list(dict.fromkeys([*self.withheld, *self.unchecked]))
 
     @property
     def problems(self) -> list[Finding]:
