@@ -1,7 +1,9 @@
 """`gradtight train` and `gradtight vocode`, as a user runs them."""
 
+import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -70,6 +72,46 @@ def test_vocode_gives_the_sample_that_training_wrote(trained, tmp_path):
     assert (tmp_path / "a.wav").read_bytes() == (samples / "step-0000010.wav").read_bytes()
 
 
+@pytest.mark.parametrize("name", ["b.wav", "b.FLAC"])
+def test_vocode_replaces_its_own_output_and_nothing_else(trained, tmp_path, refusal, name):
+    source, target = (write_sound(tmp_path / each, tone(0.1, 8000)) for each in ("a.wav", name))
+    before = contents(tmp_path)
+    assert "lacks gradtight's tag" in refusal("vocode", trained, source, target)
+    assert contents(tmp_path) == before
+
+    target.unlink()
+    for seconds in (0.1, 0.2):
+        assert gradtight("vocode", trained, write_sound(source, tone(seconds, 8000)), target) == 0
+        assert soundfile.info(target).duration == seconds
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"),
+    [
+        ("[" * 100_000, "is damaged"),
+        (json.dumps({"format": 1, "recipe": "hifigan", "preset": []}), "unknown preset"),
+        (json.dumps({"format": 1, "recipe": "hifigan", "preset": "tiny", "sample_rate": 10**12}), "no sample rate"),
+    ],
+    ids=["nested", "preset", "rate"],
+)
+def test_weights_with_wrong_metadata_get_a_sentence(tmp_path, refusal, metadata, message):
+    safetensors.torch.save_file({"x": torch.zeros(1)}, tmp_path / "weights", {"gradtight": metadata})
+    assert message in refusal("vocode", tmp_path / "weights", "a.wav", "b.wav")
+
+
+def test_a_huge_list_or_weights_file_is_not_read(hifigan, tmp_path, refusal):
+    with (huge := tmp_path / "huge").open("wb") as file:
+        file.truncate(5 * 10**9)  # sparse
+    assert "limit of 100 MB" in refusal(*hifigan, "--out", tmp_path / "run", "--val-list", huge)
+    assert "limit of 4 GB" in refusal("vocode", huge, "a.wav", "b.wav")
+    huge.unlink()
+
+
+def test_a_dcgan_too_wide_to_build_is_refused(dcgan, tmp_path, refusal):
+    assert "past the limit of 4,096" in refusal(*dcgan, "--out", tmp_path, "--width", 100_000)
+    assert "past the limit of 512" in refusal(*dcgan, "--out", tmp_path, "--width", 513, "--image-size", 128)
+
+
 def test_vocode_refuses_bad_input_and_writes_nothing(trained, tmp_path, refusal):
     sound, out, junk = (
         write_sound(tmp_path / "a.wav", tone(0.1, 8000)),
@@ -97,13 +139,60 @@ def test_vocode_refuses_bad_input_and_writes_nothing(trained, tmp_path, refusal)
         ([], "already holds a run"),
         (["--resume", "--sample-rate", 16_000], "sample_rate"),
         (["--resume", "--preset", "v3", "--sample-rate", 8000], "preset"),
-        (["--resume", "--seed", 1], "seed"),
+        (["--resume", "--seed", 1], "seed was 0 and is now 1): undo the change, add --new-settings"),
+        (["--resume", "--new-settings", "--sample-rate", 16_000], "another model"),
     ],
 )
 def test_a_run_is_never_overwritten(hifigan, trained, refusal, options, message):
     before = contents(trained)
     assert message in refusal(*hifigan, "--out", trained, "--steps", 11, *options)
     assert contents(trained) == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["generator.safetensors", "discriminator.safetensors", "metrics.jsonl", "samples/real.wav", "samples/curves.png"],
+)
+def test_the_files_of_another_trainer_are_not_replaced(dcgan, tmp_path, refusal, name):
+    for path in (tmp_path / name, tmp_path / "checkpoints/last.ckpt"):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text('{"step": 0, "loss": 1}\n')
+    before = contents(tmp_path)
+    assert f"{name} is not from `gradtight train`" in refusal(*dcgan, "--out", tmp_path, "--resume")
+    assert contents(tmp_path) == before
+
+
+def test_a_run_that_died_before_its_first_checkpoint_is_redone(dcgan, tmp_path, refusal):
+    assert gradtight(*dcgan, "--out", tmp_path, "--steps", 1) == 0
+    shutil.rmtree(tmp_path / "checkpoints")
+    for path in tmp_path.glob("*.safetensors"):
+        path.unlink()
+    assert "add --resume to redo it" in refusal(*dcgan, "--out", tmp_path, "--steps", 1)
+    assert gradtight(*dcgan, "--out", tmp_path, "--steps", 1, "--resume") == 0
+
+
+def test_a_resume_knows_its_data_by_content_and_goes_on_with_other_data_when_told(dcgan, tmp_path, refusal):
+    command = *dcgan, "--out", tmp_path / "run", "--resume", "--data", tmp_path / "moved"
+    assert gradtight(*command, "--data", pictures(tmp_path / "data"), "--steps", 1) == 0
+    shutil.copytree(tmp_path / "data", tmp_path / "moved", copy_function=shutil.copyfile)
+    assert gradtight(*command, "--steps", 2) == 0
+    assert "microbatches was 1" in refusal(*command, "--steps", 3, "--microbatches", 2)
+
+    Image.new("L", (20, 20)).save(tmp_path / "moved/0.png")
+    assert "data_contents" in refusal(*command, "--steps", 3)
+    assert gradtight(*command, "--steps", 3, "--learning-rate", 0.01, "--new-settings") == 0
+    assert gradtight(*command, "--steps", 4, "--learning-rate", 0.01) == 0
+    assert [row["g/lr"] for row in rows(tmp_path / "run")[1:]] == [2e-4, 2e-4, 0.01, 0.01]
+
+
+def test_a_run_of_version_1_resumes_and_its_weights_load(dcgan, tmp_path):
+    """The fixture is one step of this command, without its samples."""
+    command = *dcgan, "--width", 1, "--steps", 2, "--out"
+    old = shutil.copytree(Path(__file__).parent / "version-1", tmp_path / "old")
+    assert gradtight(*command, tmp_path / "tuned", "--init-from", old) == 0
+    assert gradtight(*command, old, "--resume") == gradtight(*command, tmp_path / "new") == 0
+    resumed, whole = (safetensors.torch.load_file(run / "generator.safetensors") for run in (old, tmp_path / "new"))
+    torch.testing.assert_close(resumed, whole)
 
 
 def test_a_generator_without_its_checkpoints_is_not_overwritten(hifigan, trained, tmp_path, refusal):
@@ -116,6 +205,11 @@ def test_a_generator_without_its_checkpoints_is_not_overwritten(hifigan, trained
     [
         (["--steps", 0], "'0' is not a whole number of at least 1"),
         (["--gradient-penalty", "nan"], "'nan' is not a number"),
+        (["--steps", 10**30], "past the limit of 1,000,000,000"),
+        (["--batch-size", 10**8], "past the limit of 65,536"),
+        (["--learning-rate", "1e300"], "past the limit"),
+        (["--gradient-penalty", "inf"], "past the limit"),
+        (["--out", "a/" * 1500], "200 nested folders"),
         (["--preset", "v4"], "invalid choice"),
         (["--epochs", 3], "--epochs"),
         (["--microbatches", 3], "more than a process's batch of 2"),

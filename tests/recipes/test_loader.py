@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import gradtight as gt
-from gradtight.recipes.files import BrokenFileError
 from gradtight.recipes.loader import SHORTEST_EPOCH, Loader
+from gradtight.recipes.reading import BrokenFileError
 
 
 class Numbers:
@@ -57,13 +57,16 @@ def test_a_resume_loads_only_what_is_left():
     assert resumed.source.drawn == 40
 
 
-def test_a_file_that_breaks_in_decoding_is_named_and_replaced():
+def test_a_file_that_is_lost_in_mid_run_is_named_and_replaced():
     with pytest.warns(gt.GradtightWarning, match=r"2\.wav cannot be read \(damaged\)"):
         seen = epoch(Loader(Numbers(4, broken=[2]), 2, seed=0))
     assert set(seen[:, 0].tolist()) == {0, 1, 3}
     assert len(seen) == 2 * SHORTEST_EPOCH
 
 
-def test_nothing_readable_is_refused():
-    with pytest.warns(gt.GradtightWarning), pytest.raises(gt.GradtightError, match="in a row"):
-        epoch(Loader(Numbers(1, broken=[0]), 1, seed=0))
+@pytest.mark.filterwarnings("ignore::gradtight.GradtightWarning")
+@pytest.mark.parametrize(("count", "lost"), [(1, 1), (4, 2), (400, 6), (2000, 21)])
+def test_losing_more_than_a_few_files_ends_the_run(count, lost):
+    epoch(Loader(Numbers(count, broken=range(lost - 1)), 4, seed=0))
+    with pytest.raises(gt.GradtightError, match="lost since the start"):
+        epoch(Loader(Numbers(count, broken=range(lost)), 4, seed=0))

@@ -1,18 +1,32 @@
 """What the recipes' commands say when something outside the program is wrong."""
 
+import argparse
+import os
 import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 from gradtight.errors import GradtightError, GradtightWarning
 
 _EXTRA_MODULES = ("matplotlib", "PIL", "soundfile", "soxr")
+_MOST_PATH_PARTS = 200  # making a folder recurses once for each
+# Torch reports both as a RuntimeError: the first on a CPU, the second on an accelerator.
+_NO_MEMORY = ("can't allocate memory", "out of memory")
+
+
+def path_argument(text: str) -> Path:
+    """The shell leaves the ~ of `--out=~/run` alone."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 - pathlib's raises for a name such as ~draft.wav
+    if len(path.parts) > _MOST_PATH_PARTS:
+        raise argparse.ArgumentTypeError(f"the path is past the limit of {_MOST_PATH_PARTS} nested folders")
+    return path
 
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """No traceback for a missing extra, a failing disk or Ctrl-C, and one line for each of our warnings."""
+    """No traceback for a missing extra, a failing disk, full memory or Ctrl-C, and one line for each warning."""
     usual = warnings.formatwarning
 
     def one_line(
@@ -35,6 +49,14 @@ def plain_messages() -> Iterator[None]:
         ) from None
     except OSError as error:
         raise GradtightError(f"{error.filename}: {error.strerror}." if error.filename else str(error)) from None
+    except GradtightError as error:
+        raise GradtightError(str(error).replace("new_settings=True", "--new-settings")) from None
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not any(words in str(error) for words in _NO_MEMORY):
+            raise
+        raise GradtightError(
+            "there is not enough memory: raise --microbatches, or choose a smaller --batch-size or model."
+        ) from None
     except KeyboardInterrupt:
         raise SystemExit(128 + signal.SIGINT) from None
     finally:

@@ -1,16 +1,22 @@
 """`gradtight train`: the options of the recipes."""
 
 import argparse
-import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import fields
-from pathlib import Path
 from typing import Any
 
-from gradtight.cli.recipe_guard import plain_messages
-from gradtight.recipes.hifigan.presets import PRESETS
+from gradtight.cli.recipe_guard import path_argument, plain_messages
+from gradtight.recipes.hifigan.presets import PRESETS, SAMPLE_RATES
 from gradtight.recipes.settings import Settings
+
+# Each limit is far above what is trained with, and catches a slip before it takes all memory or time.
+_MOST_STEPS = 10**9
+_LARGEST_BATCH = 65_536
+_WIDEST = 4096
+_HIGHEST_LEARNING_RATE = 10
+_HEAVIEST_PENALTY = 10**6
+_LARGEST_SEED = 2**63 - 1
 
 
 def add_to(commands: Any) -> None:
@@ -21,18 +27,18 @@ def add_to(commands: Any) -> None:
     add("--preset", choices=PRESETS, default="v1", help="the model; tiny suits a CPU (default: v1)")
     add(
         "--sample-rate",
-        type=_number(int, 4000, 192_000),
+        type=_number(int, SAMPLE_RATES[0], SAMPLE_RATES[-1]),
         metavar="HZ",
         help="resample to this rate (default: 22050, or 8000 for tiny)",
     )
     add(
         "--gradient-penalty",
-        type=_number(float, 0),
+        type=_number(float, 0, _HEAVIEST_PENALTY),
         default=0.0,
         metavar="W",
         help="weight of an R1 penalty on the discriminators (default: none)",
     )
-    add("--val-list", type=_path, metavar="FILE", help="recordings to validate on, one a line (default: a few)")
+    add("--val-list", type=path_argument, metavar="FILE", help="recordings to validate on, one a line (default: a few)")
 
     add = _recipe(recipes, "dcgan", "an image generator", "images, or of IDX files", _run_dcgan)
     add(
@@ -41,7 +47,13 @@ def add_to(commands: Any) -> None:
         choices=(16, 32, 64, 128),
         help="side of the generated images (default: 64, or 32 if no image is larger)",
     )
-    add("--width", type=_COUNT, default=64, metavar="N", help="channels of the outer layers (default: 64)")
+    add(
+        "--width",
+        type=_number(int, 1, _WIDEST),
+        default=64,
+        metavar="N",
+        help="channels of the outer layers (default: 64)",
+    )
 
 
 def _recipe(
@@ -51,41 +63,44 @@ def _recipe(
     parser = recipes.add_parser(name, help=what, description=f"Train {what}, alone or under torchrun.")
     parser.set_defaults(run=run)
     add = parser.add_argument
-    add("--data", type=_path, required=True, metavar="FOLDER", help=f"a folder of {data}")
-    add("--out", type=_path, required=True, metavar="RUN", help="the folder for the results")
-    add("--steps", type=_COUNT, metavar="N", help="batches in the whole run")
-    add("--batch-size", type=_COUNT, metavar="N", help="the total over all processes")
-    add("--learning-rate", type=_number(float, 0), metavar="RATE", help="of both networks")
-    add("--seed", type=_number(int, 0, 2**63 - 1), default=0, metavar="N", help="(default: 0)")
+    add("--data", type=path_argument, required=True, metavar="FOLDER", help=f"a folder of {data}")
+    add("--out", type=path_argument, required=True, metavar="RUN", help="the folder for the results")
+    add("--steps", type=_STEPS, metavar="N", help="batches in the whole run")
+    add("--batch-size", type=_number(int, 1, _LARGEST_BATCH), metavar="N", help="the total over all processes")
+    add("--learning-rate", type=_number(float, 0, _HIGHEST_LEARNING_RATE), metavar="RATE", help="of both networks")
+    add("--seed", type=_number(int, 0, _LARGEST_SEED), default=0, metavar="N", help="(default: 0)")
     add("--precision", choices=("32", "bf16", "fp16"), default="32", help="(default: 32)")
-    add("--microbatches", type=_COUNT, default=1, metavar="K", help="split each batch, to save memory")
-    add("--validate-every", type=_COUNT, metavar="N", help="steps between samples")
-    add("--checkpoint-every", type=_COUNT, metavar="N", help="steps between checkpoints, besides the timer")
+    add(
+        "--microbatches",
+        type=_number(int, 1, _LARGEST_BATCH),
+        default=1,
+        metavar="K",
+        help="split each batch, to save memory",
+    )
+    add("--validate-every", type=_STEPS, metavar="N", help="steps between samples")
+    add("--checkpoint-every", type=_STEPS, metavar="N", help="steps between checkpoints, besides the timer")
     add("--resume", action="store_true", help="go on from RUN's newest checkpoint, if there is one")
-    add("--init-from", type=_path, metavar="RUN", help="start from another run's weights")
+    add("--new-settings", action="store_true", help="let a resume go on with other data, rates or batches")
+    add("--init-from", type=path_argument, metavar="RUN", help="start from another run's weights")
     add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
     add("--tensorboard", action="store_true", help="log to TensorBoard as well")
     own: Callable[..., object] = parser.add_argument_group("the model").add_argument
     return own
 
 
-def _path(text: str) -> Path:
-    """The shell leaves the ~ of `--out=~/run` alone."""
-    return Path(text).expanduser()
-
-
-def _number(kind: Callable[[str], float], low: float, high: float = math.inf) -> Callable[[str], float]:
+def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
         with suppress(ValueError):
-            if low <= (value := kind(text)) <= high and value != math.inf:
+            if (value := kind(text)) > high:
+                raise argparse.ArgumentTypeError(f"{text!r:.40} is past the limit of {high:,}")
+            if value >= low:
                 return value
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise argparse.ArgumentTypeError(f"{text!r} is not a {'whole ' * (kind is int)}number {bounds}")
+        raise argparse.ArgumentTypeError(f"{text!r:.40} is not a {'whole ' * (kind is int)}number of at least {low}")
 
     return parse
 
 
-_COUNT = _number(int, 1)
+_STEPS = _number(int, 1, _MOST_STEPS)
 
 
 def _settings(options: argparse.Namespace) -> Settings:

@@ -1,27 +1,20 @@
-"""Finding the usable files in a folder as people have it, and writing files whole."""
+"""Finding the files in a folder as people have it, and writing files whole."""
 
+import errno
 import os
-import warnings
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
 
-from tqdm import tqdm
+from gradtight import GradtightError
 
-from gradtight import GradtightError, GradtightWarning
-from gradtight.recipes import replicas
-
-T = TypeVar("T")
-
-
-class BrokenFileError(GradtightError):
-    def __init__(self, path: Path, reason: object) -> None:
-        super().__init__(f"{path} cannot be read ({str(reason).rstrip('.')})")
-
-    def report(self) -> None:
-        """Python shows a warning once, however often the file is met."""
-        warnings.warn(f"{self}, and is skipped.", GradtightWarning, stacklevel=1)
+# Data sets nest a few folders deep. Paths some hundreds deep are too long for the system to open.
+DEEPEST = 100
+# The names that a run gives to the files in its `samples` folder.
+SAMPLE_NAME = re.compile(r"step-\d{7,}\.(png|wav)|real\.wav|curves\.png")
+# File systems keep these at the top of a disk, closed to users.
+_SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
 
 
 def find(folder: Path) -> list[Path]:
@@ -30,33 +23,29 @@ def find(folder: Path) -> list[Path]:
         raise GradtightError(f"--data {folder} is not a folder.")
     found = []
     visited = set()  # links are followed, but not in circles
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_report_folder):
-        place = Path(parent).resolve()
-        if place in visited:
+    for parent, folders, names in os.walk(folder, followlinks=True, onerror=_refuse_folder):
+        here = Path(parent)
+        if (place := here.resolve()) in visited:
             folders.clear()
             continue
         visited.add(place)
-        is_run = "checkpoints" in folders and "metrics.jsonl" in names
-        folders[:] = [name for name in _visible(folders) if not (is_run and name == "samples")]
-        found += [Path(parent, name) for name in _visible(names)]
+        if len(here.parts) - len(folder.parts) > DEEPEST:
+            raise GradtightError(f"--data {folder} has folders nested more than {DEEPEST} deep, which is the limit.")
+        folders[:] = _visible(folders)
+        if _holds_samples(here):
+            names = [name for name in names if not SAMPLE_NAME.fullmatch(name)]
+        found += [here / name for name in _visible(names)]
+    for path in found:
+        if not path.suffix:
+            _check_link(path)
     return found
-
-
-def readable(paths: Iterable[Path], read: Callable[[Path], T]) -> Iterator[T]:
-    """What `read` gives for each file. Broken files are named and skipped."""
-    for path in tqdm(paths, "reading", unit=" files", delay=2, leave=False, disable=None):
-        try:
-            yield read(path)
-        except BrokenFileError as error:
-            if replicas.rank() == 0:  # every rank reads the same list
-                error.report()
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """A place to write, which becomes `path` only when the writing is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{path.name}")
+    partial = path.with_name(f".gradtight-partial-{path.name}")
     try:
         yield partial
         partial.replace(path)
@@ -65,8 +54,24 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def _visible(names: list[str]) -> list[str]:
-    return sorted(name for name in names if not name.startswith("."))
+    return sorted(name for name in names if not name.startswith(".") and name not in _SYSTEM_FOLDERS)
 
 
-def _report_folder(error: OSError) -> None:
-    BrokenFileError(Path(error.filename), error.strerror).report()
+def _holds_samples(folder: Path) -> bool:
+    run = folder.parent
+    return folder.name == "samples" and (run / "checkpoints").is_dir() and (run / "metrics.jsonl").exists()
+
+
+def _check_link(path: Path) -> None:
+    """A link to a folder on a disk that is not mounted looks like one file, and may stand for any number."""
+    try:
+        path.stat()
+    except OSError as error:
+        if error.errno != errno.ELOOP:  # a link to itself stands for nothing
+            _refuse_folder(error)
+
+
+def _refuse_folder(error: OSError) -> None:
+    raise GradtightError(
+        f"{error.filename} cannot be opened ({error.strerror}), and may hold data: restore it, or move it away."
+    )

@@ -12,15 +12,13 @@ from torch.utils.data import default_collate
 
 from gradtight import GradtightError
 from gradtight.recipes import replicas
-from gradtight.recipes.files import BrokenFileError
+from gradtight.recipes.reading import THREADS, BrokenFileError, are_few
 
 Example = dict[str, NDArray[np.float32]]
 Batch = dict[str, Tensor]
 
 # A small folder is gone through several times an epoch, or a decay by epoch would soon stop all learning.
 SHORTEST_EPOCH = 100
-_THREADS = 4
-_ATTEMPTS = 100
 
 
 class Source(Protocol):
@@ -47,6 +45,7 @@ class Loader:
         self.share = batch_size // replicas.count()
         self.epoch = 0
         self.position = 0
+        self._lost: set[int] = set()
 
     def __len__(self) -> int:
         return max(len(self.source) // self.batch_size, SHORTEST_EPOCH)
@@ -62,7 +61,7 @@ class Loader:
 
     def __iter__(self) -> Iterator[Batch]:
         order = self._order()
-        with ThreadPoolExecutor(_THREADS) as pool:
+        with ThreadPoolExecutor(THREADS) as pool:
 
             def request(position: int) -> list[Future[Example]]:
                 first = position * self.batch_size + replicas.rank() * self.share
@@ -83,15 +82,20 @@ class Loader:
         return np.concatenate([random.permutation(len(self.source)) for _ in range(passes)])[:needed]
 
     def _example(self, index: int, place: int) -> Example:
-        """Some damage shows only in decoding. Another example then takes the place."""
+        """Every file was whole at the start. Should a few be lost later, other examples take their places."""
         random = self._random(place)
-        for _ in range(_ATTEMPTS):
+        while True:
             try:
                 return self.source.draw(index, random)
             except BrokenFileError as error:
-                error.report()
+                self._lost.add(index)
+                if not are_few(len(self._lost), len(self.source)):
+                    raise GradtightError(
+                        f"{error}. Too much of --data has been lost since the start to train without it: "
+                        "restore it, and go on with --resume."
+                    ) from None
+                error.report()  # Python shows a warning once, however often the file is met
                 index = int(random.integers(len(self.source)))
-        raise GradtightError(f"{_ATTEMPTS} files in a row could not be read: check the --data folder.")
 
     def _random(self, *place: int) -> np.random.Generator:
         return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=(self.epoch, *place)))

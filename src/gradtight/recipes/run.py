@@ -1,7 +1,7 @@
 """What the recipes share: a run's folder, from the first check to the last file."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradtight as gt
-from gradtight.recipes import curves, replicas, weights
+from gradtight.recipes import curves, out_folder, replicas, weights
 from gradtight.recipes.loader import Loader
 from gradtight.recipes.settings import Settings
 
@@ -18,7 +18,7 @@ from gradtight.recipes.settings import Settings
 @contextmanager
 def started(settings: Settings) -> Iterator[torch.device]:
     """Check the folder, join the other ranks, and seed the weights that are about to be made."""
-    _check_out(settings)  # before joining, so that no rank has written yet
+    out_folder.check(settings)  # before joining, so that no rank has written yet
     with replicas.joined(settings.cpu) as device:
         torch.manual_seed(settings.seed)
         yield device
@@ -29,10 +29,13 @@ def say(news: str) -> None:
         print(news, flush=True)
 
 
-def fingerprint(paths: Iterable[Path], folder: Path) -> str:
-    """Stands for a list of files in a checkpoint, which resumes exactly only on the same list."""
+def fingerprint(paths: list[Path], checksums: list[int], folder: Path) -> dict[str, str]:
+    """Stands for the training files in a checkpoint, wherever their folder is."""
     names = [path.relative_to(folder).as_posix() for path in paths]
-    return f"{len(names)} files (checksum of names {zlib.crc32(ascii(names).encode()):08x})"
+    return {
+        "data": f"{len(names)} files (checksum of names {zlib.crc32(ascii(names).encode()):08x})",
+        "data_contents": f"checksum {zlib.crc32(ascii(checksums).encode()):08x}",
+    }
 
 
 class Run(gt.Callback):
@@ -48,7 +51,7 @@ class Run(gt.Callback):
         self.networks = {"generator": generator, "discriminator": discriminator}
         self._saved_step: int | None = None
         # A checkpoint replaces these weights, and the run that gave them may be gone by then.
-        if settings.init_from and not _has_checkpoint(settings.out):
+        if settings.init_from and not out_folder.has_checkpoint(settings.out):
             self._initialise(weights.generator_of(settings.init_from))
 
     def fit(
@@ -79,7 +82,8 @@ class Run(gt.Callback):
             validate=validate,
             validate_every=settings.validate_every or validate_every,
             checkpoint_every=settings.checkpoint_every,
-            config=self.model | common | config,
+            config=self._checked(self.model | common | config),
+            new_settings=settings.new_settings,
             tensorboard=settings.tensorboard,
         )
 
@@ -93,6 +97,30 @@ class Run(gt.Callback):
     def fit_end(self, engine: gt.Engine) -> None:
         self._save(engine.step_count)
         self._draw_curves()
+
+    def _checked(self, config: dict[str, Any]) -> dict[str, Any]:
+        """The `config` for `fit`, which would refuse a change too, but not in the command line's words."""
+        out = self.settings.out
+        saved = out_folder.saved_config(out)
+        if saved is None:
+            return config
+        changes = {
+            key: f"{key} was {saved[key]} and is now {now}" for key, now in config.items() if saved.get(key, now) != now
+        }
+        if "recipe" not in saved or changes.keys() & self.model.keys():
+            listed = "; ".join(changes[key] for key in self.model if key in changes) or "it is from no recipe"
+            raise gt.GradtightError(
+                f"{out} holds a run of another model ({listed}): undo that, or choose another --out."
+            )
+        if self.settings.new_settings:
+            return config
+        if changes:
+            raise gt.GradtightError(
+                f"{out} holds a run with other settings or data ({'; '.join(changes.values())}): "
+                "undo the change, add --new-settings to go on with it, or choose another --out."
+            )
+        # What an older checkpoint lacks, such as `data_contents`, cannot be compared.
+        return {key: config[key] for key in config if key in saved}
 
     def _save(self, step: int) -> None:
         if step != self._saved_step:
@@ -110,25 +138,3 @@ class Run(gt.Callback):
             weights.load(self.networks["discriminator"], discriminator, self.model)
         else:
             say(f"There is no {discriminator}, so the discriminator starts afresh.")
-
-
-def _check_out(settings: Settings) -> None:
-    out = settings.out
-    if out.exists() and not out.is_dir():
-        raise gt.GradtightError(f"--out {out} is a file, and a folder is needed.")
-    if _has_checkpoint(out):
-        if not settings.resume:
-            raise gt.GradtightError(f"{out} already holds a run: add --resume, or choose another --out.")
-    elif weights.path_of(out, "generator").exists():
-        raise gt.GradtightError(
-            f"{out} holds a trained generator and no checkpoint to resume: "
-            f"choose another --out, with --init-from {out} to go on from its weights."
-        )
-    elif not settings.resume and (settings.samples.exists() or (out / "metrics.jsonl").exists()):
-        raise gt.GradtightError(
-            f"{out} already holds the start of a run: add --resume to redo it, or choose another --out."
-        )
-
-
-def _has_checkpoint(out: Path) -> bool:
-    return any(out.glob("checkpoints/[!.]*"))

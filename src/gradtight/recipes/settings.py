@@ -20,6 +20,7 @@ class Settings:
     validate_every: int | None = None
     checkpoint_every: int | None = None
     resume: bool = False
+    new_settings: bool = False
     init_from: Path | None = None
     cpu: bool = False
     tensorboard: bool = False

@@ -1,3 +1,5 @@
+import os
+import shutil
 import tracemalloc
 import unicodedata
 
@@ -23,6 +25,7 @@ def split(folder, listed=None):
         ("a.WAV", 44_100, "PCM_24", 2),
         ("à b.wav", 11_025, "FLOAT", 6),
         ("a.FLAC", 48_000, "PCM_16", 2),
+        ("a.mp3", 44_100, "MPEG_LAYER_III", 1),
         ("a.aiff", 16_000, "PCM_32", 1),
         ("a.ogg", 44_100, "VORBIS", 1),
         ("a.ogg", 48_000, "OPUS", 1),
@@ -48,6 +51,7 @@ def test_a_messy_folder_loses_only_its_broken_files(tmp_path):
     write_sound(tmp_path / "a/b/Café 1.WAV", tone(1, 44_100), 44_100)
     write_sound(tmp_path / "silence.wav", np.zeros(4000))
     write_sound(tmp_path / "short.flac", np.zeros(3))
+    recordings(tmp_path / "more", 2)
     write_sound(tmp_path / "no samples.wav", np.zeros(0))
     cut_short(write_sound(tmp_path / "cut.flac", tone(3, 8000)))
     (tmp_path / "gone.wav").symlink_to("nowhere")
@@ -57,15 +61,34 @@ def test_a_messy_folder_loses_only_its_broken_files(tmp_path):
     with pytest.warns(gt.GradtightWarning) as caught:
         parts = split(tmp_path)
 
-    assert parts == [{"silence.wav", "short.flac"}, {"a/b/Café 1.WAV"}]
+    assert parts[0] > {"silence.wav", "short.flac"}
+    assert set.union(*parts) == {"silence.wav", "short.flac", "a/b/Café 1.WAV", "more/0.wav", "more/1.wav"}
     named = [str(warning.message).partition(" cannot be read")[0] for warning in caught]
     assert named == [str(tmp_path / name) for name in ("cut.flac", "gone.wav", "no samples.wav", "text.wav")]
 
 
-def test_nan_makes_a_file_broken(tmp_path):
-    recording = Recording.open(write_sound(tmp_path / "a.wav", np.array([0, np.nan]), subtype="FLOAT"), 8000)
-    with pytest.raises(gt.GradtightError, match="NaN"):
-        recording.read(0, 2)
+def test_sound_is_found_in_any_format_and_under_any_name_and_copies_count_once(tmp_path):
+    for name in ("a.wav", "b.MP3", "c.au", "d.w64", "e.caf", "f.wav", "g.flac", "h.wav", "a.mp3"):
+        write_sound(tmp_path / name, tone(0.5, 8000))
+    write_sound(tmp_path / "h.mp3", tone(1, 8000))  # another recording
+    (tmp_path / "f.wav").rename(tmp_path / "f")
+    (tmp_path / "g.flac").rename(tmp_path / "g.audio")
+    for backup in ("a.wav.bak", "a.wav~", "a.m4a"):
+        shutil.copy(tmp_path / "a.wav", tmp_path / backup)
+    (tmp_path / "a.txt").write_text("A transcript.", "utf-16")
+    os.mkfifo(tmp_path / "pipe")
+
+    assert set.union(*split(tmp_path)) == {"a.wav", "b.MP3", "c.au", "d.w64", "e.caf", "f", "g.audio", "h.wav", "h.mp3"}
+
+    (tmp_path / "z.M4A").write_bytes(b"\0\0\0\x20ftypM4A ")
+    with pytest.raises(gt.GradtightError, match=r"z\.M4A cannot be used .*convert"):
+        split(tmp_path)
+
+
+def test_a_broken_recording_that_is_much_of_the_sound_is_not_skipped(tmp_path):
+    cut_short(write_sound(recordings(tmp_path, 20) / "book.wav", np.zeros(1_000_000)))
+    with pytest.raises(gt.GradtightError, match=r"1 of 21 files, 89% of the bytes.*book\.wav"):
+        split(tmp_path)
 
 
 def test_a_long_recording_is_drawn_more_often_and_never_loaded_whole(tmp_path):
@@ -118,12 +141,20 @@ def test_a_list_finds_accents_as_macos_stores_them(speakers, tmp_path):
         (b"1.wav", "line 1: '1.wav' names both"),
         (b"\n", "names no readable recording"),
         ("ann/1\nbob/1\ntake.2\né".encode(), "none to train on"),
+        ("take.2".encode("utf-16-le"), "save it as UTF-8"),
         ("take.2".encode("utf-16"), "save it as UTF-8"),
     ],
 )
 def test_a_wrong_list_is_refused(speakers, tmp_path, text, message):
     (tmp_path / "list").write_bytes(text)
     with pytest.raises(gt.GradtightError, match=message):
+        split(speakers, tmp_path / "list")
+
+
+def test_a_list_that_names_a_broken_recording_is_refused(speakers, tmp_path):
+    cut_short(write_sound(speakers / "cut.wav", tone(1, 8000)))
+    (tmp_path / "list").write_text("take.2\ncut\n")
+    with pytest.raises(gt.GradtightError, match=r"cut off after 0.67 seconds\), and .*list names it"):
         split(speakers, tmp_path / "list")
 
 

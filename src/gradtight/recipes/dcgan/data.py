@@ -20,15 +20,17 @@ class Pictures:
 
     def __init__(self, folder: Path, size: int | None = None) -> None:
         paths = files.find(folder)
-        self.files: idx.IdxFiles | images.ImageFiles
-        if packed := idx.among(paths):
-            self.files = idx.IdxFiles(packed)
-        else:
-            self.files = images.ImageFiles([path for path in paths if path.suffix.lower() in images.SUFFIXES])
-        if not self.files:
+        pictures = images.IMAGES.among(paths)
+        packed = idx.among([path for path in paths if path.suffix.lower() not in images.IMAGES.suffixes])
+        if packed and pictures:
+            # One preview beside MNIST would turn the model to colour and double its size.
             raise GradtightError(
-                f"{folder} holds no readable images ({', '.join(images.SUFFIXES)}) or *idx3-ubyte files."
+                f"{folder} holds both IDX files ({packed[0]}) and other images ({pictures[0]}), and it is unclear "
+                "which are meant: give --data a folder with one kind only."
             )
+        self.files = idx.IdxFiles(packed) if packed else images.ImageFiles(pictures)
+        if not self.files:
+            raise GradtightError(f"{folder} holds no readable images (such as PNG or JPEG) or IDX files.")
         self.size = size or (32 if self.files.side <= 32 else 64)
         self.channels = 3 if self.files.colour else 1
 

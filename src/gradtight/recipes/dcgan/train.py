@@ -1,17 +1,19 @@
 """`gradtight train dcgan`."""
 
-from gradtight.recipes import run, weights
+from gradtight import GradtightError
+from gradtight.recipes import replicas, run, weights
 from gradtight.recipes.dcgan.data import Pictures
 from gradtight.recipes.dcgan.engine import LEARNING_RATE, build_engine
 from gradtight.recipes.dcgan.models import Discriminator, Generator
 from gradtight.recipes.dcgan.validation import validate
 from gradtight.recipes.loader import Loader
-from gradtight.recipes.replicas import replicate
 from gradtight.recipes.settings import Settings
 
 BATCH_SIZE = 128
 STEPS = 10_000
 VALIDATE_EVERY = 250
+# Sixteen times the paper's widest layer. A network then has up to 730 million parameters.
+MOST_CHANNELS = 8192
 
 
 def train(settings: Settings, *, image_size: int | None = None, width: int = 64) -> None:
@@ -19,13 +21,15 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
         pictures = Pictures(settings.data, image_size)
         loader = Loader(pictures, settings.batch_size or BATCH_SIZE, settings.seed)
         size, channels = pictures.size, pictures.channels
+        if width > (widest := MOST_CHANNELS * 8 // size):
+            raise GradtightError(f"--width {width} is past the limit of {widest} for images of {size} by {size}.")
         generator = Generator(size, channels, width).to(device)
         discriminator = Discriminator(size, channels, width).to(device)
         model = {"recipe": "dcgan", "image_size": size, "channels": channels, "width": width}
         this_run = run.Run(settings, model, generator, discriminator)
         engine = build_engine(
-            replicate(generator),
-            replicate(discriminator),
+            replicas.replicate(generator),
+            replicas.replicate(discriminator),
             learning_rate=LEARNING_RATE if settings.learning_rate is None else settings.learning_rate,
             precision=settings.precision,
             microbatches=settings.microbatches,
@@ -39,7 +43,13 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
             lambda: validate(generator, settings.sample(engine.step_count, "png")),
             steps=STEPS,
             validate_every=VALIDATE_EVERY,
-            config={"data": run.fingerprint(pictures.files.paths, settings.data), "images": len(pictures)},
+            config={
+                **run.fingerprint(pictures.files.paths, pictures.files.checksums, settings.data),
+                "images": len(pictures),
+                # Batch statistics are per part and per process.
+                "microbatches": settings.microbatches,
+                "processes": replicas.count(),
+            },
         )
         run.say(f"The generator is {weights.path_of(settings.out, 'generator')}")
         run.say(f"Look at {settings.sample(engine.step_count, 'png')}")

@@ -1,25 +1,25 @@
 """A folder of recordings, parted into segments to train on and files to validate on."""
 
 import zlib
-from collections.abc import Iterator
 from functools import partial
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from gradtight import GradtightError
-from gradtight.recipes import files
+from gradtight.recipes import files, reading
 from gradtight.recipes.hifigan import val_list
-from gradtight.recipes.hifigan.audio import SUFFIXES, Recording
+from gradtight.recipes.hifigan.audio import SOUND, Recording
+from gradtight.recipes.hifigan.decoding import SILENT_BELOW, Samples
 from gradtight.recipes.loader import Example
+from gradtight.recipes.spool import Spool
 
 # A recording is drawn once an epoch for each such stretch of it, and validated on its first.
 STRETCH_S = 10
 _HELD_OUT_ONE_IN = 20
 _HELD_OUT_AT_MOST = 16
-_SILENT_BELOW = 1e-3
+_MP3_PADDING_S = 0.25  # encoders and decoders differ in the silence that they add or drop
 
 
 class Segments:
@@ -40,14 +40,21 @@ class Segments:
 
 def split(folder: Path, rate: int, listed: Path | None = None) -> tuple[list[Recording], list[Recording]]:
     """The recordings to train on, and those to validate on: the `listed` ones, or a few with sound."""
-    paths = [path for path in files.find(folder) if path.suffix.lower() in SUFFIXES]
-    recordings = list(files.readable(paths, partial(Recording.open, rate=rate)))
+    paths = SOUND.among(files.find(folder))
+    recordings, broken = reading.readable(paths, partial(Recording.open, rate=rate, spool=Spool()))
+    copies = _converted_mp3s(recordings)
+    recordings = [one for one in recordings if one.path not in copies]
+    named = val_list.read(listed, folder, [path for path in paths if path not in copies]) if listed else set()
+    for error in broken:
+        if error.path in named:
+            raise GradtightError(f"{error}, and {listed} names it: repair it, or take it off the list.")
+    reading.skip(broken, paths)
     if not recordings:
-        raise GradtightError(f"{folder} holds no readable recordings ({', '.join(SUFFIXES)}).")
+        raise GradtightError(f"{folder} holds no readable recordings (such as WAV, FLAC or MP3).")
     if len(recordings) == 1:
         raise GradtightError(f"{folder} holds one recording, and a second is needed to validate on.")
 
-    chosen = val_list.read(listed, folder, paths) if listed else _choose(recordings, folder)
+    chosen = named if listed else _choose(recordings, folder)
     training = [one for one in recordings if one.path not in chosen]
     validation = [one for one in recordings if one.path in chosen]
     if not training:
@@ -58,17 +65,24 @@ def split(folder: Path, rate: int, listed: Path | None = None) -> tuple[list[Rec
     return training, validation
 
 
-def openings(recordings: list[Recording]) -> Iterator[tuple[Recording, NDArray[np.float32]]]:
-    """The first stretch of each recording. Broken ones are named and skipped."""
+def opening(recording: Recording) -> Samples:
+    """The recording's first stretch."""
+    return recording.read(0, min(recording.length, STRETCH_S * recording.rate))
+
+
+def _converted_mp3s(recordings: list[Recording]) -> set[Path]:
+    """`a.mp3` beside an `a.wav` of its length is the same recording, which must not train while the other validates."""
+    mp3s = {one.path.with_suffix(""): one for one in recordings if one.path.suffix.lower() == ".mp3"}
+    copies = set()
     for one in recordings:
-        try:
-            yield one, one.read(0, min(one.length, STRETCH_S * one.rate))
-        except files.BrokenFileError as error:
-            error.report()
+        mp3 = mp3s.get(one.path.with_suffix(""), one)
+        if mp3 is not one and abs(mp3.length - one.length) < _MP3_PADDING_S * one.rate:
+            copies.add(mp3.path)
+    return copies
 
 
 def _choose(recordings: list[Recording], folder: Path) -> set[Path]:
     """Chosen by name and not by seed, so that the figures of different runs can be compared."""
     shuffled = sorted(recordings, key=lambda one: zlib.crc32(bytes(one.path.relative_to(folder))))
-    audible = (one.path for one, audio in openings(shuffled) if np.abs(audio).max() > _SILENT_BELOW)
+    audible = (one.path for one in shuffled if np.abs(opening(one)).max() > SILENT_BELOW)
     return set(islice(audible, min(max(1, len(recordings) // _HELD_OUT_ONE_IN), _HELD_OUT_AT_MOST)))

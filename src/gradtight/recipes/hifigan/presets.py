@@ -5,6 +5,7 @@ from math import prod
 
 ISTFT_SIZE = 16
 ISTFT_HOP = 4
+SAMPLE_RATES = range(4000, 192_001)
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def train(
             validate_every=sizes.validate_every,
             config={
                 "gradient_penalty": gradient_penalty,
-                "data": run.fingerprint((one.path for one in training), settings.data),
+                **run.fingerprint([one.path for one in training], [one.checksum for one in training], settings.data),
             },
         )
         run.say(f"The generator is {weights.path_of(settings.out, 'generator')}")

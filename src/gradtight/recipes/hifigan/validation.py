@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import soundfile
 import torch
 from matplotlib.figure import Figure
 from torch import Tensor, nn
@@ -10,10 +9,13 @@ from torch import Tensor, nn
 import gradtight as gt
 from gradtight.recipes import replicas
 from gradtight.recipes.files import replacing
+from gradtight.recipes.hifigan import audio
 from gradtight.recipes.hifigan.audio import Recording
-from gradtight.recipes.hifigan.data import openings
+from gradtight.recipes.hifigan.data import opening
+from gradtight.recipes.hifigan.decoding import Samples
 from gradtight.recipes.hifigan.mel import LogMel
 from gradtight.recipes.hifigan.vocoder import Vocoder
+from gradtight.recipes.reading import BrokenFileError
 from gradtight.recipes.settings import Settings
 
 
@@ -21,8 +23,8 @@ def validate(vocoder: Vocoder, recordings: list[Recording], settings: Settings, 
     """The mean over recordings of the loss's log-mel distance. The ranks share the work."""
     mel = LogMel(vocoder.preset, full_band=True).to(vocoder.device)
     sum_and_count = torch.zeros(1, 2, device=vocoder.device)
-    for recording, opening in openings(recordings[replicas.rank() :: replicas.count()]):
-        real = vocoder.whole_frames(opening)
+    for recording in recordings[replicas.rank() :: replicas.count()]:
+        real = vocoder.whole_frames(_opening(recording))
         fake = vocoder(real)
         mels = mel(real)[0], mel(fake)[0]
         sum_and_count[0, 0] += nn.functional.l1_loss(*mels)
@@ -35,9 +37,16 @@ def validate(vocoder: Vocoder, recordings: list[Recording], settings: Settings, 
     return {"mel_l1": float(total / count)}
 
 
-def _write(path: Path, audio: Tensor, rate: int) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        soundfile.write(file, audio.flatten().cpu().numpy(), rate)
+def _opening(recording: Recording) -> Samples:
+    """A mean over fewer recordings would look like progress, or like a setback."""
+    try:
+        return opening(recording)
+    except BrokenFileError as error:
+        raise gt.GradtightError(f"{error}, and validation needs it: restore it, and go on with --resume.") from None
+
+
+def _write(path: Path, samples: Tensor, rate: int) -> None:
+    audio.write(path, [samples.flatten().cpu().numpy()], rate)
 
 
 def _draw(path: Path, real: Tensor, fake: Tensor, step: int, seconds: float) -> None:

@@ -1,23 +1,23 @@
 """Resynthesis: audio to its mel spectrogram, and back through a trained generator."""
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-import soundfile
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradtight import GradtightError
 from gradtight.recipes import replicas, weights
-from gradtight.recipes.files import replacing
+from gradtight.recipes.hifigan import audio
 from gradtight.recipes.hifigan.audio import Recording
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.mel import LogMel
-from gradtight.recipes.hifigan.presets import PRESETS, Preset
+from gradtight.recipes.hifigan.presets import PRESETS, SAMPLE_RATES, Preset
 
 _BLOCK_FRAMES = 1024
 _CONTEXT_FRAMES = 32  # more than any preset looks to either side
@@ -37,9 +37,12 @@ class Vocoder(nn.Module):
     def load(cls, run: Path) -> "Vocoder":
         path = weights.generator_of(run)
         model = weights.describe(path, "hifigan")
-        if model.get("preset") not in PRESETS:
-            raise GradtightError(f"{path} has the unknown preset {model.get('preset')}: upgrade gradtight.")
-        vocoder = cls(replace(PRESETS[model["preset"]], sample_rate=model["sample_rate"]))
+        preset, rate = str(model.get("preset")), model.get("sample_rate")
+        if preset not in PRESETS:
+            raise GradtightError(f"{path} has the unknown preset {preset:.40}: upgrade gradtight.")
+        if not isinstance(rate, int) or rate not in SAMPLE_RATES:
+            raise GradtightError(f"{path} is damaged: {rate!r:.40} is no sample rate that a run can have.")
+        vocoder = cls(replace(PRESETS[preset], sample_rate=rate))
         weights.load(vocoder.generator, path, model)
         return vocoder.eval()
 
@@ -74,10 +77,8 @@ def vocode(run: Path, source: Path, target: Path, *, cpu: bool = False) -> None:
     recording = Recording.open(source, vocoder.preset.sample_rate)
     if target.exists() and target.samefile(source):
         raise GradtightError(f"{target} is the input, and would be lost: choose another name.")
-    with (
-        replacing(target) as partial,
-        partial.open("wb") as file,
-        soundfile.SoundFile(file, "w", recording.rate, channels=1) as sound,
-    ):
-        for block in vocoder.blocks(recording):
-            sound.write(block.cpu().numpy())
+    if os.path.lexists(target) and not audio.is_ours(target):
+        raise GradtightError(
+            f"{target} exists and lacks gradtight's tag, so it stays: choose another name, or delete it."
+        )
+    audio.write(target, (block.cpu().numpy() for block in vocoder.blocks(recording)), recording.rate)
