@@ -9,12 +9,11 @@ from torch import Tensor, nn
 import gradtight as gt
 from gradtight.recipes import replicas
 from gradtight.recipes.files import replacing
-from gradtight.recipes.hifigan import audio
 from gradtight.recipes.hifigan.audio import Recording
 from gradtight.recipes.hifigan.data import opening
 from gradtight.recipes.hifigan.decoding import Samples
 from gradtight.recipes.hifigan.mel import LogMel
-from gradtight.recipes.hifigan.vocoder import Vocoder
+from gradtight.recipes.hifigan.vocoder import Vocoder, write
 from gradtight.recipes.reading import BrokenFileError
 from gradtight.recipes.settings import Settings
 
@@ -46,7 +45,7 @@ def _opening(recording: Recording) -> Samples:
 
 
 def _write(path: Path, samples: Tensor, rate: int) -> None:
-    audio.write(path, [samples.flatten().cpu().numpy()], rate)
+    write(path, [samples.flatten().cpu().numpy()], rate)
 
 
 def _draw(path: Path, real: Tensor, fake: Tensor, step: int, seconds: float) -> None:

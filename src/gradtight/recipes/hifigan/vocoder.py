@@ -2,26 +2,29 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from gradtight import GradtightError
 from gradtight.recipes import replicas, weights
-from gradtight.recipes.hifigan import audio
+from gradtight.recipes.files import replacing
 from gradtight.recipes.hifigan.audio import Recording
+from gradtight.recipes.hifigan.decoding import Samples, opened
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.mel import LogMel
 from gradtight.recipes.hifigan.presets import PRESETS, SAMPLE_RATES, Preset
+from gradtight.recipes.reading import BrokenFileError
 
 _BLOCK_FRAMES = 1024
 _CONTEXT_FRAMES = 32  # more than any preset looks to either side
 _OUTPUT_SUFFIXES = (".wav", ".flac")
+_SOFTWARE = "gradtight"
 
 
 class Vocoder(nn.Module):
@@ -54,7 +57,7 @@ class Vocoder(nn.Module):
         rendered: Tensor = self.generator(self.mel(audio))
         return rendered
 
-    def whole_frames(self, audio: NDArray[np.float32]) -> Tensor:
+    def whole_frames(self, audio: Samples) -> Tensor:
         """The samples as a batch of one, with silence up to the end of a frame and at least one window."""
         length = max(math.ceil(len(audio) / self.preset.hop) * self.preset.hop, self.preset.fft_size)
         return torch.from_numpy(np.pad(audio, (0, length - len(audio)))).view(1, 1, -1).to(self.device)
@@ -69,6 +72,27 @@ class Vocoder(nn.Module):
             yield rendered[start - first : min(start + block, end) - first]
 
 
+def write(path: Path, blocks: Iterable[Samples], rate: int) -> None:
+    """Mono in 16 bits, with gradtight's name in the file's tags."""
+    with (
+        replacing(path.resolve()) as partial,  # a link stays a link
+        partial.open("wb") as file,
+        soundfile.SoundFile(file, "w", rate, channels=1, format=path.suffix[1:]) as sound,
+    ):
+        sound.software = _SOFTWARE
+        for block in blocks:
+            sound.write(block)
+
+
+def _is_ours(path: Path) -> bool:
+    """Whether `write` made the file."""
+    try:
+        with opened(path) as sound:
+            return bool(sound.software.partition(" ")[0] == _SOFTWARE)  # libsndfile adds its own name
+    except BrokenFileError:
+        return False
+
+
 def vocode(run: Path, source: Path, target: Path, *, cpu: bool = False) -> None:
     """Write `source` as the run's generator renders it: as long, in mono, at the run's sample rate."""
     if target.suffix.lower() not in _OUTPUT_SUFFIXES:
@@ -77,8 +101,8 @@ def vocode(run: Path, source: Path, target: Path, *, cpu: bool = False) -> None:
     recording = Recording.open(source, vocoder.preset.sample_rate)
     if target.exists() and target.samefile(source):
         raise GradtightError(f"{target} is the input, and would be lost: choose another name.")
-    if os.path.lexists(target) and not audio.is_ours(target):
+    if os.path.lexists(target) and not _is_ours(target):
         raise GradtightError(
             f"{target} exists and lacks gradtight's tag, so it stays: choose another name, or delete it."
         )
-    audio.write(target, (block.cpu().numpy() for block in vocoder.blocks(recording)), recording.rate)
+    write(target, (block.cpu().numpy() for block in vocoder.blocks(recording)), recording.rate)
