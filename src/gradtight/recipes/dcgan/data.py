@@ -1,5 +1,6 @@
 """A folder of images as training examples."""
 
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,9 @@ from gradtight.recipes import files
 from gradtight.recipes.dcgan import idx, images
 from gradtight.recipes.dcgan.models import NOISE_SIZE
 from gradtight.recipes.loader import Example
+
+# A small folder is drawn from again and again, and one large PNG takes seconds. This many take at most 64 MB.
+_SQUARES_KEPT = 1024
 
 
 class Pictures:
@@ -33,12 +37,15 @@ class Pictures:
             raise GradtightError(f"{folder} holds no readable images (such as PNG or JPEG) or IDX files.")
         self.size = size or (32 if self.files.side <= 32 else 64)
         self.channels = 3 if self.files.colour else 1
+        self._square = lru_cache(_SQUARES_KEPT)(self._decode)
 
     def __len__(self) -> int:
         return len(self.files)
 
     def draw(self, index: int, random: np.random.Generator) -> Example:
-        image = self.files.image(index, self.size).convert("RGB" if self.files.colour else "L")
-        square = ImageOps.fit(image, (self.size, self.size), Image.Resampling.BICUBIC)
-        pixels = np.atleast_3d(np.asarray(square, np.float32)).transpose(2, 0, 1)
+        pixels = np.atleast_3d(np.asarray(self._square(index), np.float32)).transpose(2, 0, 1)
         return {"image": pixels / 127.5 - 1, "noise": random.standard_normal(NOISE_SIZE, np.float32)}
+
+    def _decode(self, index: int) -> Image.Image:
+        image = self.files.image(index, self.size).convert("RGB" if self.files.colour else "L")
+        return ImageOps.fit(image, (self.size, self.size), Image.Resampling.BICUBIC)

@@ -29,7 +29,7 @@ IMAGES = Kind(
     convert_to="PNG or JPEG",
 )
 
-# More than a medium-format camera gives. An image is decoded whenever it is drawn, which at this size takes seconds.
+# More than a medium-format camera gives. Decoding one of this size takes seconds, and gigabytes.
 MOST_PIXELS = 120_000_000
 _SMALLER = "save it smaller"
 _DEEP_WHITE = 65_535
@@ -56,7 +56,9 @@ class ImageFiles:
     """The readable ones of `paths`. `side` is the largest square that any of them holds."""
 
     def __init__(self, paths: list[Path]) -> None:
-        # Pillow warns below our own limit, and of faults in tags that are not used here.
+        # Pillow refuses twice this, which lets a phone's JPEG of 200 megapixels through to decode at a fraction.
+        Image.MAX_IMAGE_PIXELS = MOST_PIXELS
+        # It also warns of such a JPEG, and of faults in tags that are not used here.
         warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
         warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
         found, broken = reading.readable(paths, _inspect)
