@@ -98,6 +98,8 @@ class Engine:
                     self._was_declined = True
                 else:
                     updates[phase.name] = update
+                    if update.skipped:
+                        phase.updater._core.stepper.health.note_skipped_loss(update.loss)
         self._move_batch_schedulers(updates)
         self.step_count += 1
         self._notify("batch_end", (batch, updates))
@@ -111,23 +113,11 @@ class Engine:
 
     def _refuse_if_untrained(self) -> None:
         """For the end of a run that was too short for an Updater to give up by itself."""
-        for updater in self.updaters.values():
-            core = updater._core
-            if core.updates:
-                continue
-            if core.stepper.health.skips:
-                raise GradtightError(
-                    f"{core.owner} has trained nothing: it skipped every step for a non-finite gradient (NaN or Inf). "
-                    "`gradtight audit` can name the operation that makes it."
-                )
-            if core.stepper.health.overflows:
-                raise GradtightError(
-                    f"{core.owner} has trained nothing: every step overflowed in fp16. Train for longer, start its "
-                    'GradScaler at a lower scale, or use "bf16".'
-                )
-        if self._was_declined and not any(
-            each._core.updates or each._core.window.calls for each in self.updaters.values()
-        ):
+        cores = [updater._core for updater in self.updaters.values()]
+        for core in cores:
+            if not core.updates:
+                core.stepper.health.refuse_if_all_skipped(self._current_setup().team)
+        if self._was_declined and not any(core.updates or core.window.calls for core in cores):
             raise GradtightError("The Engine has trained nothing: every loss returned None, for every batch.")
 
     def _current_setup(self) -> Setup:

@@ -167,7 +167,7 @@ def test_buffers_go_back_to_what_was_loaded_after_the_networks_last_call():
     ("loss", "options", "message"),
     [
         (lambda y: y.mean() * torch.nan, {}, "skipped every step"),
-        (lambda y: y.mean() * 1e9, {"precision": "fp16"}, "every step overflowed"),
+        (lambda y: y.mean() * torch.nan, {"precision": "fp16"}, "skipped every step"),
         (lambda y: None, {}, "every loss returned None"),
     ],
 )
@@ -176,6 +176,15 @@ def test_a_run_that_never_stepped_does_not_end_well(loss, options, message):
     engine = gt.Engine([gt.Phase("p", sgd(net), lambda x: loss(net(x)))], modules={"net": net}, **options)
     with pytest.raises(gt.GradtightError, match=message):
         engine.fit([torch.ones(2, WIDTH)], steps=3, progress=False)
+
+
+def test_a_short_run_whose_scaler_is_still_coming_down_says_so_and_can_go_on():
+    net = mlp()
+    phase = gt.Phase("p", sgd(net), lambda x: 100 * net(x).float().mean())
+    engine = gt.Engine([phase], modules={"net": net}, precision="fp16")
+    with pytest.warns(gt.GradtightWarning, match="has not stepped yet"):
+        engine.fit([torch.ones(2, WIDTH)], steps=1, progress=False)
+    assert any(engine.step(torch.ones(2, WIDTH))["p"].stepped for _ in range(16))
 
 
 def on_a_rank():

@@ -13,7 +13,6 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from gradtight.errors import GradtightError
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
-from gradtight.training.buffers import is_writable as is_writable
 from gradtight.training.generators import preserved
 from gradtight.training.phases.joined import Call, call_joined
 from gradtight.training.phases.setup import Setup

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.discovery import describe, networks_of
+from gradtight.training.replicas.team import Team
 from gradtight.training.update import buffer_guard
 
 NonFinite = Literal["skip", "raise", "ignore"]
@@ -20,7 +21,7 @@ class Health:
     def __init__(self, owner: str, nonfinite: NonFinite) -> None:
         self._owner, self._nonfinite = owner, nonfinite
         self.skips = 0
-        self.overflows = 0  # skips under a scale above 1
+        self._skipped_loss: Tensor | None = None  # the latest
         self._mended: list[str] = []  # the buffers that were put back since the last step
         self._steps_with_mending = 0
         self._knows_networks = False
@@ -49,7 +50,6 @@ class Health:
         """A gradient was not finite. Under a scale above 1 that is a scaler feeling its way, and not worth a word."""
         self._mended = []
         self._refuse_unguarded_buffers(parameters)
-        self.overflows += loss_scale > 1
         if loss_scale > 1 or self._nonfinite == "ignore":
             return
         self.skips += 1
@@ -65,6 +65,25 @@ class Health:
             GradtightWarning,
             stacklevel=2,
         )
+
+    def note_skipped_loss(self, loss: Tensor) -> None:
+        self._skipped_loss = loss
+
+    def refuse_if_all_skipped(self, team: Team) -> None:
+        """At the end of a run with no step. A scaler that is still finding its scale will step if the run goes on."""
+        loss = self._skipped_loss
+        if self.skips or any(team.exchange(loss is not None and not loss.isfinite().item())):
+            raise GradtightError(
+                f"{self._owner} has trained nothing: it skipped every step for a non-finite gradient (NaN or Inf). "
+                "`gradtight audit` can name the operation that makes it."
+            )
+        if loss is not None:
+            warnings.warn(
+                f"{self._owner} has not stepped yet: every step overflowed while its loss scale came down. Train for "
+                "longer, or start its GradScaler at a lower scale.",
+                GradtightWarning,
+                stacklevel=2,
+            )
 
     def _refuse_endless_mending(self) -> None:
         """Statistics that overflow in every step would stay as they began, however well the weights train."""
