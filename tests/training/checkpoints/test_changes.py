@@ -10,7 +10,7 @@ from torch.optim import lr_scheduler as schedules
 
 import gradtight as gt
 from tests.training.checkpoints import test_format
-from tests.training.runs import assert_same, at_step, batches, line
+from tests.training.runs import Crash, assert_same, at_step, batches, crash, line
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")
 
@@ -139,6 +139,18 @@ def test_a_new_plateau_scheduler_is_shown_the_runs_validations(tmp_path):
 
     run(5, 9, out=tmp_path)
     assert run(6, 1, out=tmp_path, new_settings=True) == run(6, 1) == 0.05 / 4
+
+
+def test_new_settings_hold_when_the_same_engine_tries_again(tmp_path):
+    def engine_of(gamma, *callbacks):
+        return line(schedule=lambda opt: schedules.ExponentialLR(opt, gamma), callbacks=callbacks)
+
+    engine_of(0.9).fit(batches(), steps=2, out=tmp_path)
+    engine = engine_of(0.5, at_step(4, crash))
+    with pytest.raises(Crash):
+        engine.fit(batches(), steps=5, out=tmp_path, new_settings=True)
+    engine.callbacks.clear()
+    assert engine.fit(batches(), steps=5, out=tmp_path, new_settings=True)["u/lr"] == 0.05 / 32
 
 
 def test_a_checkpoint_of_version_0_1_tells_a_changed_schedule(tmp_path, monkeypatch):

@@ -1,16 +1,19 @@
 """How the program's settings differ from a checkpoint's, and putting the new ones in force."""
 
+import copy
+import math
 import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import LambdaLR
 
 from gradtight.errors import GradtightError
 from gradtight.training.checkpoints.contents import Saved
 from gradtight.training.checkpoints.decoding import Decoder
 from gradtight.training.checkpoints.identity import differences
-from gradtight.training.checkpoints.settings import Settings, plain, shared_differences
+from gradtight.training.checkpoints.settings import Settings, is_torchs, plain, shared_differences
 from gradtight.training.ema import EMA
 from gradtight.training.inventory import Inventory
 
@@ -23,20 +26,21 @@ _POSITION = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur"
 class Changes:
     """`found` names them. A setting that is unchanged keeps the value that the run has moved it to."""
 
-    def __init__(
-        self, held: Inventory, settings: Settings, manifest: dict[str, Any], saved: Saved, *, is_own: bool
-    ) -> None:
+    def __init__(self, held: Inventory, settings: Settings, manifest: dict[str, Any], saved: Saved) -> None:
         self._held, self._settings, self._manifest, self._saved = held, settings, manifest, saved
         self.found: list[str] = []
         self.rescheduled: set[str] = set()
         self._keys: dict[str, list[set[str]]] = {}
         self._scalers = {name: u.scaler.state_dict() for name, u in held.engine.updaters.items() if u.scaler}
-        if is_own:
-            return
-        old, new = manifest.get("program"), settings.described
-        for part in new["general"] if old else ():
-            self.found += differences(old["general"][part], new["general"][part], part)
-        for name in held.engine.updaters:
+        self._are_expected = False
+
+    def find(self, *, are_expected: bool) -> None:
+        self._are_expected = are_expected
+        old, new = self._manifest.get("program"), self._settings.described
+        if old:
+            for part, settings in new["general"].items():
+                self.found += differences(old["general"][part], settings, part)
+        for name in self._held.engine.updaters:
             self._compare(name, old, new)
 
     def apply(self, observed: dict[str, list[float]]) -> None:
@@ -64,7 +68,7 @@ class Changes:
                 new["rates"][name] = before
                 return
         else:
-            before = self._what_stood_still(name, reached) | {"functions": (old or new)["rates"][name]["functions"]}
+            before = self._what_stood_still(name, reached) | {"functions": self._old_functions(name, old, reached)}
         self.found += _changed(before, rates, name)
         self._keys[name] = [
             {key for key, value in before["groups"].get(index, {}).items() if group.get(key, value) != value}
@@ -96,22 +100,36 @@ class Changes:
         }
 
     def _what_stood_still(self, name: str, reached: dict[str, Any]) -> dict[str, Any]:
-        """Where the settings at the start are not on record, as in version 0.1: those that nothing can have moved."""
-        updater = self._held.engine.updaters[name]
+        """Where the settings at the start are not on record, as in version 0.1: those that nothing can have moved.
+
+        With `new_settings`, what a callback may have moved counts as changed too.
+        """
+        updater, groups = self._held.engine.updaters[name], reached["groups"]
+        keys = {key for group in groups.values() for key in group}
+        if not is_torchs(updater.optimizer):
+            keys &= _SCHEDULED | {"initial_lr", "weight_decay", "eps"}  # Its other entries may be its state.
+        if self._manifest["updaters"][name]["scheduler"] is not None:
+            keys -= _SCHEDULED
         has_callbacks = not all(isinstance(callback, EMA) for callback in self._held.engine.callbacks)
-        had_scheduler = self._manifest["updaters"][name]["scheduler"] is not None
-        if has_callbacks or not type(updater.optimizer).__module__.startswith("torch."):
-            groups = {i: {k: v for k, v in each.items() if k == "initial_lr"} for i, each in reached["groups"].items()}
-        else:
-            moved = _SCHEDULED if had_scheduler else set()
-            groups = {i: {k: v for k, v in each.items() if k not in moved} for i, each in reached["groups"].items()}
+        if not self._are_expected and (has_callbacks or not is_torchs(updater.optimizer)):
+            keys &= {"initial_lr"}
+        groups = {index: {key: group[key] for key in keys & group.keys()} for index, group in groups.items()}
         # The optimizer's defaults are on record, as text.
         defaults = getattr(updater.optimizer, "defaults", {})
         for key, text in self._manifest["settings"][name].items():
             if str(defaults.get(key)) != text:
                 groups = {index: {key: text} | each for index, each in groups.items()}
-        is_known = type(updater.scheduler).__module__.startswith("torch.")
+        is_known = is_torchs(updater.scheduler) or self._are_expected
         return {"groups": groups} | ({"scheduler": _without_position(reached["scheduler"])} if is_known else {})
+
+    def _old_functions(self, name: str, old: dict[str, Any] | None, reached: dict[str, Any]) -> Any:
+        """Of a LambdaLR, version 0.1 shows one value: the last."""
+        scheduler, state = self._held.engine.updaters[name].scheduler, reached["scheduler"]
+        if not old and type(scheduler) is LambdaLR and self._manifest["updaters"][name]["scheduler"] == "LambdaLR":
+            for function, base, last in zip(scheduler.lr_lambdas, state["base_lrs"], state["_last_lr"], strict=False):
+                if not math.isclose(base * float(function(state["last_epoch"])), last, rel_tol=1e-6):
+                    return f"one that gives the rate {last} at step {state['last_epoch']}"
+        return (old or self._settings.described)["rates"][name]["functions"]
 
     def _old_interval(self, name: str) -> Any:
         program = self._manifest.get("program", self._settings.described)
@@ -119,7 +137,15 @@ class Changes:
 
     def _catch_up(self, name: str, observed: list[float]) -> None:
         updater = self._held.engine.updaters[name]
+        if name in self._settings.scheduler_states:  # An earlier fit on this Engine may have moved it.
+            updater.scheduler.load_state_dict(copy.deepcopy(self._settings.scheduler_states[name]))
         if updater.scheduler_interval == "plateau":
+            reached = self._reached(name)
+            if self._old_interval(name) == "plateau" and len(observed) < (reached["scheduler"] or {}).get(
+                "last_epoch", 0
+            ):
+                self._carry_over_plateau(name, reached)
+                return
             steps: list[tuple[float, ...]] = [(value,) for value in observed]
         else:
             steps = [()] * self._scheduler_steps(name)
@@ -132,6 +158,15 @@ class Changes:
                 raise GradtightError(
                     f"The new schedule of {name!r} cannot take the {len(steps)} steps that the run has: {error}"
                 ) from error
+
+    def _carry_over_plateau(self, name: str, reached: dict[str, Any]) -> None:
+        """Version 0.1 did not keep the values that it was shown. So its position and its reductions stay."""
+        updater = self._held.engine.updaters[name]
+        vars(updater.scheduler).update({key: value for key, value in reached["scheduler"].items() if key in _POSITION})
+        updater.scheduler.best = float(updater.scheduler.best)
+        default = float(self._manifest["settings"][name]["lr"])
+        for group, old in zip(updater.optimizer.param_groups, reached["groups"].values(), strict=True):
+            group["lr"] = old["lr"] * updater.optimizer.defaults["lr"] / default
 
     def _scheduler_steps(self, name: str) -> int:
         interval, tree = self._held.engine.updaters[name].scheduler_interval, self._saved[0]

@@ -155,5 +155,5 @@ def step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
-def _rename(path: Path, reason: str) -> None:
-    path.rename(next(new for i in count(1) if not (new := path.with_suffix(f".{reason}-{i}")).exists()))
+def _rename(path: Path, reason: str) -> Path:
+    return path.rename(next(new for i in count(1) if not (new := path.with_suffix(f".{reason}-{i}")).exists()))

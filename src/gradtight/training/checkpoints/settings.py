@@ -29,6 +29,11 @@ _DEEPEST = 8
 class Settings:
     def __init__(self, engine: "Engine") -> None:
         self.groups = {name: groups_of(updater) for name, updater in engine.updaters.items()}
+        self.scheduler_states = {
+            name: copy.deepcopy(updater.scheduler.state_dict())
+            for name, updater in engine.updaters.items()
+            if is_torchs(updater.scheduler)  # Another's state may hold the optimizer.
+        }
         self._step = engine.step_count
         self._general = _general(engine)
         self._schedulers = {name: plain(_state_of(updater.scheduler)) for name, updater in engine.updaters.items()}
@@ -46,6 +51,10 @@ class Settings:
             for name, groups in self.groups.items()
         }
         return {"step": self._step, "general": self._general, "rates": rates}
+
+
+def is_torchs(thing: Any) -> bool:
+    return type(thing).__module__.startswith("torch.")
 
 
 def groups_of(updater: "Updater") -> list[dict[str, Any]]:

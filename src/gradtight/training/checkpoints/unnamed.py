@@ -124,7 +124,8 @@ class Unnamed:
                 updater._core.host.inner,
                 *_schedulers(updater.scheduler),
             ]
-        roots = {f"phases.{phase.name}": phase.loss for phase in engine.phases} | {"forward": engine._forward}
+        roots: dict[str, Any] = {f"phases.{phase.name}": phase.loss for phase in engine.phases}
+        roots["forward"] = engine._forward
         roots |= {f"phases.{phase.name}.when": phase.when for phase in engine.phases}
         things, holders = reachable(roots, known)
         known += [*holders.values()]
@@ -193,4 +194,7 @@ def _mark(thing: Any) -> Any:
         tree = encoder.encode(_state(thing), "")
     except GradtightError:
         return None
-    return tree, [fingerprint(local(tensor.detach())) for tensor in encoder.tensors.values()]
+    tensors = encoder.tensors.values()
+    # A fingerprint only samples a large tensor, and may miss a write to a few rows. Versions have no public name.
+    versions = [tensor._version for tensor in tensors if not tensor.is_inference()]
+    return tree, versions, [fingerprint(local(tensor.detach())) for tensor in tensors]

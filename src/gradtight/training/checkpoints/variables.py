@@ -58,7 +58,8 @@ def _read(holder: Any) -> dict[Any, Any]:
         return dict(enumerate(holder))
     if isinstance(holder, FunctionType):
         return names_in(holder)
-    values = {name: value for name, value in vars(type(holder)).items() if isinstance(value, _NUMBERS)} | vars(holder)
+    values = {name: value for name, value in vars(type(holder)).items() if isinstance(value, _NUMBERS)}
+    values.update(vars(holder))
     if not isinstance(holder, nn.Module):
         return values
     # Numbers beside a buffer that is not saved describe a cache, which the module will build anew.

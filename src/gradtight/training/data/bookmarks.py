@@ -116,8 +116,7 @@ class Replaying(Bookmark):
         states, batch = get_states(self._generators), next(iterator, END)
         drew = self._follows_draws and self._note_draws(index, states)
         if is_probed or drew:
-            self._probe = {"index": index, "random": states, "fingerprint": checksum(batch)}
-            self._probe["values"] = fingerprint(batch)
+            self._probe = {"index": index, "random": states, "values": fingerprint(batch)}
             if self._origin is None and index == 1:
                 self._origin = {"epoch": self._epoch, "start": self._start, "probe": self._probe}
         return batch
@@ -179,7 +178,7 @@ class Replaying(Bookmark):
     def _is_unseeded(self, epoch: int) -> bool:
         if self._began_alike or isinstance(self._source, Iterator):
             return False
-        place = {"epoch": epoch, "start": self._start, "probe": {"random": {}}}
+        place: dict[str, Any] = {"epoch": epoch, "start": self._start, "probe": {"random": {}}}
         return not alike(self._look(place), self._look(place))
 
     def _repeats(self, iterator: Iterator[Any], index: int) -> bool:

@@ -5,6 +5,7 @@ import math
 import re
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import cache
 from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
@@ -17,9 +18,10 @@ from gradtight.training.checkpoints.tensors import bytes_of
 
 # Another machine's kernels round otherwise, by about 1e-7 of a tensor's norm. Other data differs by far more.
 _TOLERANCE = 1e-5
-# Of each dimension of a long table or list only so many entries are read, and of all together about this many.
+# Of a long list or a large table only so many rows are read, and so many values of each.
 _SAMPLED_ROWS = 512
 _SAMPLED_ROW_LENGTH = 2048
+_MOST_VALUES = _SAMPLED_ROWS * _SAMPLED_ROW_LENGTH
 _DEEPEST = 8
 
 # A checksum of shapes, integers and text, then a projection and the norm of each floating-point tensor.
@@ -88,14 +90,14 @@ def _sample(table: Any) -> Any:
     """Evenly spread values, so that a memory-mapped file is not read whole."""
     if isinstance(table, Tensor):
         table = table.detach()
-    if math.prod(table.shape) > _SAMPLED_ROWS * _SAMPLED_ROW_LENGTH:
+    if math.prod(table.shape) > _MOST_VALUES:
         table = table[:: _stride(len(table), _SAMPLED_ROWS)]
         for dimension in range(1, table.ndim):
             excess = _stride(math.prod(table.shape[1:]), _SAMPLED_ROW_LENGTH)
             table = table[(slice(None),) * dimension + (slice(None, None, excess),)]
     if isinstance(table, Tensor):
         table = (table.double() if table.is_floating_point() else table).numpy(force=True)
-    values = np.asarray(table).ravel()
+    values = np.asarray(table).ravel()[:_MOST_VALUES]
     return np.concatenate([values.real, values.imag]) if values.dtype.kind == "c" else values
 
 
@@ -105,6 +107,10 @@ def _stride(length: int, most: int) -> int:
 
 def _projection(values: Any) -> list[float]:
     values = np.where(np.isfinite(values), values, 0).astype(np.float64)
-    # Weights without a period, so that a change of order shows too.
-    weights = np.arange(1, len(values) + 1) * math.sqrt(2) % 1 - 0.5
-    return [float((values * weights).sum()), math.sqrt(np.square(values).sum())]
+    return [float((values * _weights()[: len(values)]).sum()), math.sqrt(np.square(values).sum())]
+
+
+@cache
+def _weights() -> Any:
+    """They have no period, so that a change of order shows too. A complex table takes twice as many."""
+    return np.arange(1, 2 * _MOST_VALUES + 1) * math.sqrt(2) % 1 - 0.5

@@ -74,7 +74,7 @@ class Snapshots:
     def resume(self, path: Path, *, by_name: bool = False) -> int:
         """Returns the checkpoint's step. Nothing is loaded unless it is this run's."""
         engine, memory, manifest = self._held.engine, self._memory, files.read_manifest(path)
-        step, ranks = manifest["step"], manifest["ranks"]
+        step, ranks = int(manifest["step"]), manifest["ranks"]
         add_missing_groups(self._held, manifest)
         together(lambda: check_identity(path, manifest, self._identity()))
         if step > self._options.steps:
@@ -90,10 +90,12 @@ class Snapshots:
         indices = [rank()] if ranks == world_size() else range(ranks)
         saved: list[contents.Saved] = []
         together(lambda: saved.extend(files.read_rank(path, index) for index in indices))
-        changes = Changes(self._held, memory.settings, manifest, saved[0], is_own=is_own)
-        self._allow(path, self._changed_settings(manifest, saved[rank() % len(saved)]) + changes.found)
         # An Engine that went on from its own checkpoint is the newer of the two, unless it broke off within a step.
         is_live = is_own and not by_name and memory.broken_at != engine.step_count
+        changes = Changes(self._held, memory.settings, manifest, saved[0])
+        if not is_live:
+            changes.find(are_expected=self._options.new_settings)
+        self._allow(path, self._changed_settings(manifest, saved[rank() % len(saved)]) + changes.found)
         if not (is_live and memory.kept_its_place):
             self._find_place(path, saved[0], ranks)
         if is_live:
