@@ -41,6 +41,9 @@ MEANS = {
     "by item": lambda out, y, net: ce(out, y, reduction="sum") / max(1, (y >= 0).sum().item()),
     "divided first": lambda out, y, net: (errors(out) * (y >= 0) / (y >= 0).sum()).sum(),
     "two means": lambda out, y, net: (errors(out) * (y >= 0)).mean() / (y >= 0).float().mean(),
+    "reciprocal": lambda out, y, net: (errors(out) * (y >= 0)).sum() * (1 / (y >= 0).sum()),
+    "dot": lambda out, y, net: errors(out) @ (y >= 0).float() / (y >= 0).sum(),
+    "reduced twice": lambda out, y, net: ce(out, y).nan_to_num().mean(),
     "selected": lambda out, y, net: out[y >= 0].square().mean(),
     "learned weight": lambda out, y, net: net[0].bias[0].exp() * ce(out, y),
     "given": lambda out, y, net: gt.Loss({"a": ce(out, y)}, counts={"a": (y >= 0).sum()}),
@@ -50,7 +53,7 @@ OTHERS = {
     "ordinary": lambda out, y, net: errors(out).mean() + penalty(net),
     "sum": lambda out, y, net: 0.5 * ce(out, y, reduction="sum"),
     "sum and mean": lambda out, y, net: errors(out).sum() + out.mean() + penalty(net),
-    "sum over length": lambda out, y, net: errors(out).sum() / len(y) + 1 / len(y) * out.sum(),
+    "sum over length": lambda out, y, net: errors(out).sum() / len(y) + 1 / out.numel() * out.sum(),
     "mean, then sum": lambda out, y, net: out.square().mean(0).sum(),
     "soft": lambda out, y, net: ce(out, torch.ones_like(out) / 3, CLASS_WEIGHTS),
     "each sample": lambda out, y, net: (
@@ -141,6 +144,7 @@ def test_equal_counts_give_the_bits_of_dividing_by_k_with_one_backward_each(redu
     [
         (lambda out, y, net: ce(out, y).exp(), "not linear"),
         (torch.compile(lambda out, y, net: ce(out, y), backend="aot_eager"), "compiled region"),
+        (lambda out, y, net: 0.25 * errors(out).sum(), "constant or a count"),
         (lambda out, y, net: errors(out).sum() / 7, "constant or a count"),
         (lambda out, y, net: ce(out, y) + (ce(-out, y.flip(0)) if (y < 0).any() else 0), "cannot be matched"),
     ],

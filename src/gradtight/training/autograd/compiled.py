@@ -5,12 +5,15 @@ output where eager torch hands them nothing; weight decay and momentum then move
 backward graph says which those are, and torch has no public way to it.
 """
 
+from contextlib import suppress
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from torch import Tensor
+from torch.fx import Node as FxNode
+from torch.fx.node import map_arg
 
-_divisors: WeakKeyDictionary[type, list[int]] = WeakKeyDictionary()
+_divisors: WeakKeyDictionary[type, list[Any]] = WeakKeyDictionary()
 _inputs_by_output: WeakKeyDictionary[type, dict[int, set[int]]] = WeakKeyDictionary()
 
 
@@ -40,7 +43,11 @@ def divisors_in(node: Any) -> list[tuple[float, bool]]:
         return []
     saved = node.saved_tensors
     sizes = {each.numel() for each in saved} | {len(each) for each in saved if each.dim()}
-    counts = [float(saved[index]) for index in _divisors[function] if index < len(saved) and not saved[index].dim()]
+    known = dict(zip(_tensor_arguments(_divisors[function][0].graph), saved, strict=False))  # they come first
+    counts = []
+    for divisor in _divisors[function]:
+        with suppress(KeyError):  # it depends on the gradient or on a symbolic size, and is no count of elements
+            counts.append(float(_evaluate(divisor, known)))
     return [(count, count not in sizes) for count in counts]
 
 
@@ -51,19 +58,41 @@ def _backward_graph(function: Any) -> Any:
     return (info.bw_module if hasattr(info, "bw_module") else info.bw_module_fn()).graph
 
 
-def _trace_divisors(function: Any) -> list[int]:
-    """Their places among the saved tensors, which are the backward graph's first tensor arguments."""
+def _is_from_gradient(operation: Any) -> bool:
+    """Whether it is the gradient of a scalar output, perhaps scaled."""
+    if not isinstance(operation, FxNode):
+        return False
+    return operation.name.startswith("tangents") or any(map(_is_from_gradient, _scalar_inputs(operation)))
+
+
+def _scalar_inputs(operation: Any) -> list[Any]:
+    return [each for each in operation.all_input_nodes if getattr(each.meta.get("val"), "ndim", None) == 0]
+
+
+def _tensor_arguments(graph: Any) -> list[Any]:
+    return [each for each in graph.find_nodes(op="placeholder") if isinstance(each.meta.get("val"), Tensor)]
+
+
+def _evaluate(operation: Any, known: dict[Any, Any]) -> Any:
+    """The backward may count a mask's elements again instead of saving their number."""
+    if operation.op == "call_function" and operation not in known:
+        arguments, options = map_arg((operation.args, operation.kwargs), lambda each: _evaluate(each, known))  # type: ignore[type-var]
+        known[operation] = operation.target(*arguments, **options)
+    return known[operation]
+
+
+def _trace_divisors(function: Any) -> list[Any]:
+    """The backward graph's operations that give them."""
     if (graph := _backward_graph(function)) is None:
         return []
-    tensors = [each for each in graph.find_nodes(op="placeholder") if isinstance(each.meta.get("val"), Tensor)]
-    divisors = set()
+    divisors = []
     for operation in graph.nodes:
         name = str(operation.target)
         if name.startswith("aten.nll_loss") and "backward" in name and operation.args[4] == 1:  # a mean
-            divisors.add(operation.args[6])
-        elif name == "aten.div.Tensor" and not operation.meta["val"].dim():
-            divisors.add(operation.args[1])
-    return [index for index, each in enumerate(tensors) if each in divisors and not each.meta["val"].dim()]
+            divisors.append(operation.args[6])
+        elif name == "aten.div.Tensor" and not operation.meta["val"].dim() and _is_from_gradient(operation.args[0]):
+            divisors.append(operation.args[1])
+    return [each for each in divisors if isinstance(each, FxNode) and isinstance(each.meta.get("val"), Tensor)]
 
 
 def _trace_dependence(function: Any, input_count: int) -> dict[int, set[int]]:

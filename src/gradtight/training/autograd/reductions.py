@@ -22,9 +22,22 @@ Slot = tuple[Node, int]  # a node, and which of its inputs
 Number = Tensor | float
 
 _MEAN, _SUM = 1, 2  # at::Reduction
-_KEEPS_VALUES = {"ToCopy", "Clone", "Alias", "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Stack", "Cat"}
+_KEEPS_VALUES = {
+    "ToCopy",
+    "Clone",
+    "Alias",
+    "View",
+    "UnsafeView",
+    "Reshape",
+    "Squeeze",
+    "Unsqueeze",
+    "Stack",
+    "Cat",
+    "NanToNum",
+}
+_ROUNDING = 1e-5  # of a reciprocal or a sum in 32 bits
 _SUMS = {"Sum", "Nansum"}
-_MASKS = {"Mul", "MaskedFill", "Where", "Index", "MaskedSelect", "NllLoss", "NllLoss2D"}
+_MASKS = {"Mul", "Dot", "MaskedFill", "Where", "Index", "MaskedSelect", "NllLoss", "NllLoss2D"}
 _TRUNK = 12  # nodes: enough for a pointwise loss and an output layer, and well short of the network's body
 
 
@@ -101,7 +114,7 @@ def _linear_inputs(node: Node, way: _Way) -> list[tuple[Node, _Way]] | None:
     """The inputs of a node that only adds or scales scalars, or None for any other."""
     name, edges = operation(node), node.next_functions
     signs: list[Number] = [1] * len(edges)
-    if name in ("Sum", "Mean") and operation(edges[0][0]) in ("Stack", "Cat") and nodes.has_scalar_inputs(edges[0][0]):
+    if name in ("Sum", "Mean") and _joins_losses(node):
         signs = [1 if name == "Sum" else 1 / math.prod(nodes.input_shape(node))]
     elif not nodes.has_scalar_inputs(node):
         return None
@@ -122,6 +135,14 @@ def _linear_inputs(node: Node, way: _Way) -> list[tuple[Node, _Way]] | None:
     ]
 
 
+def _joins_losses(node: Node) -> bool:
+    """Whether a reduction is of scalars, as in `torch.stack(losses).sum()` or a second `loss.mean()`."""
+    child = node.next_functions[0][0]
+    if operation(child) in ("Stack", "Cat"):
+        return nodes.has_scalar_inputs(child)
+    return not nodes.input_shape(child if operation(child) in ("Unsqueeze", "View") else node)
+
+
 def _read(node: Node, way: _Way, weights: Collection[Tensor]) -> list[Reduction]:
     if isinstance(node, BackwardCFunction):
         return _read_custom(node, weights)
@@ -133,7 +154,7 @@ def _read(node: Node, way: _Way, weights: Collection[Tensor]) -> list[Reduction]
         return [Reduction("counted", node, labels, count, is_masked, factor=way.factor)]
     if name == "Mean" or mode == _MEAN:
         return [_read_mean(node, shape, way)]
-    if name in _SUMS or mode == _SUM:
+    if name in _SUMS or mode == _SUM or (name == "Dot" and way.divisors):
         return [_read_sum(node, shape, way, weights)]
     if nodes.inputs(node) and nodes.has_scalar_inputs(node):
         return _read_function(node, way, weights)
@@ -155,10 +176,10 @@ def _read_sum(node: Node, shape: Shape, way: _Way, weights: Collection[Tensor]) 
     inner = _divisors_under(node, shape)
     if inner is None or not nodes.depends_on_data(node, weights):
         return Reduction("mean", node)
-    rows, size = shape[0] if shape else 1, math.prod(shape)
+    rows = shape[0] if shape else 1
     divisors = [*way.divisors, *inner]
-    # `1 / n * x.sum()` is a mean. A half is more likely the constant of a square than a batch of two.
-    divisors += [n for n in {rows, size} for each in way.multipliers if n > 2 and _is_near(abs(each), 1 / n)]
+    reciprocals = _counts_among_factors(node, shape, way)
+    divisors += reciprocals
     if not divisors:
         return Reduction("sum", node, shape, factor=way.factor)
     count = math.prod(abs(float(each)) for each in divisors)
@@ -168,8 +189,31 @@ def _read_sum(node: Node, shape: Shape, way: _Way, weights: Collection[Tensor]) 
     result = Reduction("counted", node, shape, count, is_masked=not fits_shape, factor=way.factor)
     if all(map(_is_python_number, divisors)):
         result.is_ordinary = fits_shape and not any(map(_may_mask, [node, *nodes.trunk(node, 2)]))
-        result.may_be_constant = not _is_accounted_for(result)
+        # 0.25 * x.sum() over four rows could be either.
+        is_round_factor = any(n and 1000 % n == 0 for n in reciprocals) and all(map(_is_python_number, way.multipliers))
+        result.may_be_constant = (is_round_factor and bool(way.multipliers)) or not _is_accounted_for(result)
+        result.is_ordinary &= not result.may_be_constant
     return result
+
+
+def _counts_among_factors(node: Node, shape: Shape, way: _Way) -> list[float]:
+    """The `n` of `1 / n * x.sum()`, or of `(x * weights).sum()` where each weight is 0 or `1 / n`."""
+    counts: set[float] = {*shape[:1], math.prod(shape)}
+    if (mask := _mask_under(node)) is not None and mask.dim() == len(shape) and mask.shape[:1] == shape[:1]:
+        chosen = int(mask.count_nonzero())
+        counts |= {chosen, chosen * math.prod(shape) / max(mask.numel(), 1)}
+        if mask.is_floating_point() and mask.numel():
+            if mask.isnan().all():  # 0 / 0
+                return [0]
+            if chosen > 1 and math.isclose(float(mask.sum()), 1, rel_tol=_ROUNDING):
+                return [chosen]
+    for factor in way.multipliers:
+        # A half is more likely the constant of a square than a batch of two, unless it was computed as a tensor.
+        candidates = [n for n in counts if n > 2 or not _is_python_number(factor)]
+        inverse = 1 / abs(float(factor)) if factor else math.inf
+        if found := [n for n in candidates if math.isclose(inverse, n, rel_tol=_ROUNDING)]:
+            return found[:1]
+    return []
 
 
 def _is_accounted_for(mean: Reduction) -> bool:
@@ -178,13 +222,15 @@ def _is_accounted_for(mean: Reduction) -> bool:
     if (
         not count
         or not count.is_integer()
-        or any(length and count % length == 0 for length in (*mean.shape[:1], *mean.lengths()))
+        or any(length and count % length == 0 for length in (*mean.shape[:1], *mean.lengths()) if length > 1)
     ):
+        return True
+    if count in mean.shape or count == math.prod(mean.shape):
         return True
     if operation(node).startswith("NllLoss"):
         labelled = int((node._saved_target != nodes.signed(node._saved_ignore_index)).sum())
         return labelled > 0 and count % labelled == 0
-    return _is_selected(node) or any(map(_may_mask, nodes.trunk(node, 2))) or math.prod(mean.shape) % count == 0
+    return _is_selected(node) or any(map(_may_mask, nodes.trunk(node, 2)))
 
 
 def _read_function(node: Node, way: _Way, weights: Collection[Tensor]) -> list[Reduction]:
@@ -304,7 +350,3 @@ def _is_python_number(number: Number) -> bool:
         return True
     narrow = torch.empty((), dtype=torch.float16 if number.is_floating_point() else torch.int8, device="cpu")
     return number.element_size() == 8 and torch.result_type(number, narrow) == narrow.dtype
-
-
-def _is_near(number: Number, other: float) -> bool:
-    return (not isinstance(number, Tensor) or number.is_cpu) and math.isclose(float(number), other, rel_tol=1e-6)

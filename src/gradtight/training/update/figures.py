@@ -23,7 +23,7 @@ class Share(NamedTuple):
     term: str
     key: str
     value: Tensor
-    count: float
+    elements: float  # the count of its mean
     fraction: float
 
 
@@ -81,6 +81,6 @@ def _weight(share: Share, counts: Mapping[str, Counts], lost: float) -> float:
         return 1
     if share.key in (MEANS, ROWS):
         return share.fraction / (1 - lost) if lost < 1 else 0
-    if not share.key or not share.count:
+    if not share.key or not share.elements:
         return 0
-    return share.count * share_of(counts[share.key], 1) / counts[share.key].total()
+    return share.elements * share_of(counts[share.key], 1) / counts[share.key].total()

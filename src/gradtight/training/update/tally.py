@@ -147,9 +147,10 @@ class Tally:
             counts = self._pools[key].counts
             if len(divisors := {count for count, _ in counts.parts}) == 1:
                 raise GradtightError(
-                    f"{self._host.owner}: the term {counts.term!r} divides a sum by {divisors.pop():g} in every "
-                    "microbatch, which may be a constant or a count. For a constant, divide before the sum: "
-                    f"(x / c).sum(). For a count, give it: gt.Loss(terms, counts={{{counts.term!r}: n}})."
+                    f"{self._host.owner}: the term {counts.term!r} scales a sum by 1/{divisors.pop():g} in every "
+                    "microbatch, which may be a constant or a count. For a constant, multiply before the sum: "
+                    "(c * x).sum(). For a count, take a mean, or give it: "
+                    f"gt.Loss(terms, counts={{{counts.term!r}: n}})."
                 )
 
 

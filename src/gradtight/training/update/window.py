@@ -53,7 +53,7 @@ class Window:
         self.scale = scale
 
     def state_dict(self, parameters: Sequence[Tensor]) -> State:
-        def saved(grads: Gradients) -> dict[int, Tensor]:
+        def saved(grads: Gradients) -> dict[Any, Tensor]:
             return {index: grads[each].clone() for index, each in enumerate(parameters) if each in grads}
 
         return {
@@ -63,7 +63,7 @@ class Window:
             "grads": saved(self.grads),
             "pools": _state_of(
                 {key: Pool(pool.counts, saved(pool.grads), pool.unit) for key, pool in self.pools.items()}
-            ),  # type: ignore[arg-type]
+            ),
         }
 
     def load_state_dict(self, state: State, parameters: Sequence[Tensor]) -> None:
