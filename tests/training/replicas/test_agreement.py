@@ -109,8 +109,8 @@ def misuse():
     gan.opt_d.add_param_group({"params": [nn.Parameter(torch.full((WIDTH,), float(dist.get_rank())))]})
     with refused("must be the same on all ranks"):
         train(gan, "engine")
-    alone = nn.Parameter(torch.zeros(()))
-    with pytest.warns(gt.GradtightWarning, match="each rank trains a copy"):
+    alone = nn.Parameter(torch.tensor(float(dist.get_rank())))
+    with refused("a process group of that one rank"):
         gt.Updater(torch.optim.SGD([alone])).minimize(alone + 0)
     return True
 
