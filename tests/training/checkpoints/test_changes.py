@@ -141,6 +141,25 @@ def test_a_new_plateau_scheduler_is_shown_the_runs_validations(tmp_path):
     assert run(6, 1, out=tmp_path, new_settings=True) == run(6, 1) == 0.05 / 4
 
 
+def test_a_plateau_scheduler_without_a_record_keeps_its_reductions(tmp_path):
+    def run(steps, lr, **options):
+        def schedule(opt):
+            return schedules.ReduceLROnPlateau(opt, factor=0.5, patience=0)
+
+        net = nn.Linear(3, 2)
+        opt = torch.optim.SGD(net.parameters(), lr)
+        updater = gt.Updater(opt, scheduler=schedule(opt), scheduler_interval="plateau")
+        engine = gt.Engine([gt.Phase("p", updater, lambda x: net(x).mean())], modules={"net": net})
+        watch = {"validate": lambda: {"x": 1}, "validate_every": 1, "monitor": "val/x"}
+        engine.fit(batches(), steps=steps, **watch, **options)
+        return engine, opt.param_groups[0]["lr"]
+
+    # The values of a fit without a folder are not on record, like those of version 0.1.
+    engine, _ = run(3, 0.5)
+    engine.fit(batches(), steps=3, out=tmp_path, validate=dict, validate_every=1, monitor="val/x")
+    assert run(4, 0.25, out=tmp_path, new_settings=True)[1] == run(4, 0.25)[1] == 0.25 / 8
+
+
 def test_new_settings_hold_when_the_same_engine_tries_again(tmp_path):
     def engine_of(gamma, *callbacks):
         return line(schedule=lambda opt: schedules.ExponentialLR(opt, gamma), callbacks=callbacks)

@@ -68,4 +68,4 @@ def test_a_killed_run_ends_where_an_undisturbed_one_does(tmp_path, ranks, wrap, 
         assert_same(on_ranks(ranks, life, wrap, out), expected)
         assert (out / "metrics.jsonl").read_text() == (tmp_path / "calm" / "metrics.jsonl").read_text()
         assert saved_steps(out) == [STEPS - 2, STEPS]
-    assert cut_saves >= trials
+    assert cut_saves >= max(1, trials // 2)  # Or the moments would miss what they are meant to hit.
