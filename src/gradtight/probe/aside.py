@@ -44,6 +44,11 @@ class Aside:
             if new._version == taken.version:
                 self._returned[taken.backward, call_site()][slot] = id(new)
 
+    def let_go(self, gradient: Tensor) -> None:
+        """`Module.to` takes a gradient out to swap its contents, which torch refuses under a weak reference."""
+        self._taken.pop(id(gradient), None)
+        self._latest = {slot: known for slot, known in self._latest.items() if known() is not gradient}
+
     def kept(self) -> list[Slot]:
         """Those whose gradient has been taken out since the last call, and is still alive."""
         latest, self._latest = self._latest, {}

@@ -81,6 +81,9 @@ class Gradients:
             slot.state = state
         self._mark(slots)
 
+    def let_go(self, tensor: Tensor) -> None:
+        self._aside.let_go(tensor)
+
     def pause(self) -> None:
         self._patch.switch(on=False)
 

@@ -117,6 +117,7 @@ class Observer:
         """`Module.to` swaps the contents of sharded and other special parameters, but not under a weak reference."""
         for tensor in tensors:
             self._closeup.operations.flows.put(tensor, {})
+            self._gradients.let_go(tensor)
         return [self._registry.let_go(tensor) for tensor in tensors]
 
     def _emit(self, event: Event) -> None:
