@@ -76,7 +76,7 @@ def _tensor_arguments(graph: Any) -> list[Any]:
 def _evaluate(operation: Any, known: dict[Any, Any]) -> Any:
     """The backward may count a mask's elements again instead of saving their number."""
     if operation.op == "call_function" and operation not in known:
-        arguments, options = map_arg((operation.args, operation.kwargs), lambda each: _evaluate(each, known))  # type: ignore[type-var]
+        arguments, options = map_arg((operation.args, operation.kwargs), lambda each: _evaluate(each, known))
         known[operation] = operation.target(*arguments, **options)
     return known[operation]
 

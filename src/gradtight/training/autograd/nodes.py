@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Iterator
+from functools import lru_cache
 
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
@@ -17,7 +18,12 @@ _LOOKUPS = ("Conv", "Embedding", "Index", "Gather", "Native", "Cudnn", "Mkldnn",
 
 def operation(node: Node) -> str:
     """Such as "Mul", for a MulBackward0."""
-    return "" if isinstance(node, BackwardCFunction) else type(node).__name__.rpartition("Backward")[0]
+    return _operation_of(node.__class__)
+
+
+@lru_cache(1024)
+def _operation_of(kind: type) -> str:
+    return "" if issubclass(kind, BackwardCFunction) else kind.__name__.rpartition("Backward")[0]
 
 
 def output_shape(node: Node, output: int = 0) -> Shape:
@@ -57,7 +63,9 @@ def trunk(node: Node, length: int) -> Iterator[Node]:
         edges = [edge for edge in node.next_functions if edge[0] is not None]
         if not edges:
             return
-        if operation(node) == "Addmm" and node.next_functions[1][0] is not None:
+        if len(edges) == 1:
+            node = edges[0][0]
+        elif operation(node) == "Addmm" and node.next_functions[1][0] is not None:
             node = node.next_functions[1][0]
         else:
             node = max(edges, key=lambda edge: math.prod(output_shape(*edge)))[0]

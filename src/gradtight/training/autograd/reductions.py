@@ -305,8 +305,11 @@ def _reduces_rows(node: Node) -> bool:
 
 def _is_selected(node: Node) -> bool:
     """Whether the rows that the node reduces were picked by a boolean mask."""
+    trunk = list(nodes.trunk(node, _TRUNK))
+    if {"Index", "MaskedSelect"}.isdisjoint(map(operation, trunk)):  # quicker than reading their shapes
+        return False
     rows = nodes.input_shape(node)[:1]
-    for below in nodes.trunk(node, _TRUNK):
+    for below in trunk:
         if nodes.output_shape(below)[:1] != rows:
             break
         name = operation(below)
