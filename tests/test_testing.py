@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from gradtight.diff.recorder import record
+from gradtight.diff.record.recorder import record
 from gradtight.errors import GradtightWarning
 from gradtight.testing import assert_same_training
 from tests.diff.runs import gan, regression

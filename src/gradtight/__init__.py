@@ -7,14 +7,14 @@ from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.in_process import audit
 
 if TYPE_CHECKING:
-    from gradtight.training.callbacks import Callback
-    from gradtight.training.ema import EMA
-    from gradtight.training.engine import Engine
-    from gradtight.training.gather import gather
-    from gradtight.training.loss import Loss
-    from gradtight.training.phase import Phase
-    from gradtight.training.update.core import Update
-    from gradtight.training.updater import Updater, minimize
+    from gradtight.training.distributed.gather import gather
+    from gradtight.training.engine.callbacks import Callback
+    from gradtight.training.engine.ema import EMA
+    from gradtight.training.engine.engine import Engine
+    from gradtight.training.engine.phase import Phase
+    from gradtight.training.updater.core import Update
+    from gradtight.training.updater.loss import Loss
+    from gradtight.training.updater.updater import Updater, minimize
 
 __all__ = [
     "EMA",
@@ -33,15 +33,15 @@ __all__ = [
 
 # Loaded on first use, so that the command line and the audit's launcher do not import torch.
 _MODULES = {
-    "Callback": "training.callbacks",
-    "EMA": "training.ema",
-    "Engine": "training.engine",
-    "Loss": "training.loss",
-    "Phase": "training.phase",
-    "Update": "training.update.core",
-    "Updater": "training.updater",
-    "gather": "training.gather",
-    "minimize": "training.updater",
+    "Callback": "training.engine.callbacks",
+    "EMA": "training.engine.ema",
+    "Engine": "training.engine.engine",
+    "Loss": "training.updater.loss",
+    "Phase": "training.engine.phase",
+    "Update": "training.updater.core",
+    "Updater": "training.updater.updater",
+    "gather": "training.distributed.gather",
+    "minimize": "training.updater.updater",
 }
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 # First, because under `gradtight record` the import of torch starts a recorder, which needs the rest.
 import torch  # noqa: F401
 
-from gradtight.diff.compare import check_rtol, compare
-from gradtight.diff.comparison import Comparison
-from gradtight.diff.recorder import record
-from gradtight.diff.trace import open_trace
+from gradtight.diff.compare.compare import check_rtol, compare
+from gradtight.diff.compare.comparison import Comparison
+from gradtight.diff.format.trace import open_trace
+from gradtight.diff.record.recorder import record
 from gradtight.errors import GradtightWarning
 from gradtight.report.shown_diff import ShownComparison
 

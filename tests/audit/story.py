@@ -2,9 +2,9 @@
 
 from functools import cache
 
+from gradtight.audit import events as e
 from gradtight.audit.judge import judge
-from gradtight.audit.ledger import Ledger
-from gradtight.probe import events as e
+from gradtight.audit.ledger.ledger import Ledger
 from gradtight.probe.sites import Line, Site
 
 

@@ -5,10 +5,10 @@ import tracemalloc
 
 import pytest
 
+from gradtight.audit import events as e
 from gradtight.audit.judge import judge
 from gradtight.audit.rules import RULES
 from gradtight.audit.summary import summarise
-from gradtight.probe import events as e
 from tests.audit.story import Story, network, optimizer
 
 

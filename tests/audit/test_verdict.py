@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import gradtight as gt
+from gradtight.audit.observer.steps import Updates
 from gradtight.audit.rules import RULES
-from gradtight.probe.updates import Updates
 from gradtight.report import json_file, sarif
 from gradtight.report.html import pages
 

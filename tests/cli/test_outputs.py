@@ -9,7 +9,7 @@ import pytest
 
 from gradtight.cli.main import main
 
-TRACE = str(Path(__file__).parents[1] / "diff" / "fixtures" / "format-1.trace")
+TRACE = str(Path(__file__).parents[1] / "diff" / "format" / "fixtures" / "format-1.trace")
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from gradtight.cli.main import main
-from gradtight.diff.trace import open_trace
+from gradtight.diff.format.trace import open_trace
 
 SCRIPT = """
 import os, signal, sys, torch
@@ -24,7 +24,7 @@ for step in range(1_000_000):
         net.bias.grad = None
     opt.step()
 """
-FIXTURE = str(Path(__file__).parents[1] / "diff" / "fixtures" / "format-1.trace")
+FIXTURE = str(Path(__file__).parents[1] / "diff" / "format" / "fixtures" / "format-1.trace")
 
 
 @pytest.fixture(autouse=True)

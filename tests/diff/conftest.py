@@ -1,7 +1,7 @@
 import pytest
 
-from gradtight.diff.compare import compare
-from gradtight.diff.recorder import record
+from gradtight.diff.compare.compare import compare
+from gradtight.diff.record.recorder import record
 
 
 @pytest.fixture

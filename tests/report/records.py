@@ -8,7 +8,7 @@ from pathlib import Path
 import gradtight as gt
 from gradtight.audit.record import SEVERITIES, EventSeen, Finding, Location, LossSeen, OptimizerSeen, Report
 from gradtight.audit.rules import NAMES
-from gradtight.diff import comparison
+from gradtight.diff.compare import comparison
 
 ROOT = Path(__file__).parents[2]
 MARKUP = """</title></text></svg><img src="x"><b title='{{ 7*7 }}'>&amp;$x$\x1b\u202e"""

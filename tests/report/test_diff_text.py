@@ -1,6 +1,6 @@
 import re
 
-from gradtight.diff.comparison import Comparison, Difference, GapTable, Location
+from gradtight.diff.compare.comparison import Comparison, Difference, GapTable, Location
 from gradtight.report.diff_text import diff_text
 
 

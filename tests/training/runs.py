@@ -17,7 +17,7 @@ from torch.optim.lr_scheduler import ExponentialLR, LambdaLR
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 import gradtight as gt
-from gradtight.training.replicas.world import rank, world_size
+from gradtight.training.distributed.world import rank, world_size
 
 
 def seed(number):

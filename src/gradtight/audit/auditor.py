@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
-from gradtight.audit.ledger import Ledger
+from gradtight.audit.ledger.ledger import Ledger
+from gradtight.audit.observer.observer import Observer
 from gradtight.audit.record import Report
 from gradtight.audit.summary import REPORT_IT, summarise
-from gradtight.probe.observer import Observer
 
 
 class Auditor:

@@ -1,6 +1,6 @@
 """What each kind of cut does to a gradient, and how to mend it."""
 
-from gradtight.probe.events import Cut
+from gradtight.audit.events import Cut
 
 _NUMBER = "becomes a Python number here", "keep the value a tensor at {line}"
 _ARRAY = "becomes a NumPy array here", "from {line} on, compute it with torch's own functions"

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from gradtight.audit.history import Loss
+from gradtight.audit.events import Cut, Opt, Param
+from gradtight.audit.ledger.history import Loss
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Cut, Opt, Param
 from gradtight.probe.sites import Site
 
 

@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import NamedTuple
 
-from gradtight.audit.history import History, Loss, Mix, Opts, Part
-from gradtight.probe.events import Opt
+from gradtight.audit.events import Opt
+from gradtight.audit.ledger.history import History, Loss, Mix, Opts, Part
 
 # A generator's loss and its discriminator's send gradient through the same scores with opposite signs, so on the
 # generator the two cancel by construction. The cosine misses -1 only because the losses weigh the samples differently.

@@ -1,7 +1,7 @@
 """Running the rules over a history, and keeping one finding for each root cause."""
 
 from gradtight.audit.faults import Fault
-from gradtight.audit.history import History
+from gradtight.audit.ledger.history import History
 from gradtight.audit.record import SEVERITIES
 from gradtight.audit.rules import RULES
 

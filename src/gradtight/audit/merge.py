@@ -10,7 +10,7 @@ from gradtight.audit.faults import listed
 from gradtight.audit.record import SEVERITIES, Finding, Location, Report
 from gradtight.audit.rules import rank_drift
 from gradtight.audit.summary import distinct
-from gradtight.probe.launch import Outcome
+from gradtight.launch.command import Outcome
 
 
 def merge(outcome: Outcome) -> Report:

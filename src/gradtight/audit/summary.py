@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
+from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, listed, named, natural, networks
-from gradtight.audit.history import Course, History, Loss
 from gradtight.audit.judge import judge
-from gradtight.audit.ledger import Ledger
+from gradtight.audit.ledger.history import Course, History, Loss
+from gradtight.audit.ledger.ledger import Ledger
 from gradtight.audit.places import locate, locations
 from gradtight.audit.record import EventSeen, Finding, LossSeen, OptimizerSeen, Report
-from gradtight.probe.events import Opt
 from gradtight.probe.sites import Site
 
 REPORT_IT = "that is a bug in gradtight: please report it, with your version of torch"

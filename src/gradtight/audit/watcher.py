@@ -10,7 +10,7 @@ import torch
 from gradtight.audit.auditor import Auditor
 from gradtight.audit.places import locate
 from gradtight.audit.rules.rank_drift import Replica
-from gradtight.probe.process import Process
+from gradtight.launch.process import Process
 from gradtight.probe.sites import author_of, call_site
 
 

@@ -29,7 +29,7 @@ def run(options: argparse.Namespace) -> int:
     from gradtight.audit.merge import merge
     from gradtight.audit.record import Report
     from gradtight.audit.silencing import Silencing
-    from gradtight.probe.launch import launch
+    from gradtight.launch.command import launch
     from gradtight.report import json_file, sarif, terminal
     from gradtight.report.html import pages
 

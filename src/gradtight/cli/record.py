@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from gradtight.cli import program
-from gradtight.diff import frames, trace
-from gradtight.diff.wording import count
-from gradtight.probe.launch import Outcome, launch
+from gradtight.diff.compare.wording import count
+from gradtight.diff.format import frames, trace
+from gradtight.launch.command import Outcome, launch
 
 INCOMPLETE = 3
 
@@ -36,7 +36,9 @@ def run(options: argparse.Namespace) -> int:
     # The program may change its folder. Its processes write here directly, so that a kill loses nothing.
     settings = {"trace": str(path.resolve())}
     with tempfile.TemporaryDirectory(prefix="gradtight-", ignore_cleanup_errors=True) as folder:
-        outcome = launch(command, "gradtight.diff.recorder:start", Path(folder), steps=options.steps, settings=settings)
+        outcome = launch(
+            command, "gradtight.diff.record.recorder:start", Path(folder), steps=options.steps, settings=settings
+        )
     recorded = trace.open_trace(path)
     problems = _finish(path, outcome, recorded.steps)
     if replaces and not problems:

@@ -7,7 +7,7 @@ from pathlib import Path
 from gradtight.audit.auditor import Auditor
 from gradtight.audit.record import Report
 from gradtight.audit.silencing import Silencing
-from gradtight.probe.others import OtherProcesses
+from gradtight.launch.others import OtherProcesses
 from gradtight.report import terminal
 
 

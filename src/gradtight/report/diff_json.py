@@ -3,7 +3,7 @@
 import json
 from dataclasses import asdict
 
-from gradtight.diff.comparison import Comparison
+from gradtight.diff.compare.comparison import Comparison
 
 FORMAT = 1
 

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from gradtight.diff.comparison import Comparison, Difference, Location
-from gradtight.diff.growth import LARGEST_GAP
-from gradtight.diff.wording import count, share, some
+from gradtight.diff.compare.comparison import Comparison, Difference, Location
+from gradtight.diff.compare.growth import LARGEST_GAP
+from gradtight.diff.compare.wording import count, share, some
 from gradtight.report.style import paint, plain
 
 MOST_LINES_PER_RUN = 4

@@ -9,7 +9,7 @@ import pytest
 
 from gradtight.audit.record import Report
 from gradtight.audit.silencing import Silencing
-from gradtight.diff.wording import count
+from gradtight.diff.compare.wording import count
 from gradtight.errors import GradtightError
 from gradtight.report import rule_pages, terminal
 from gradtight.report.block import audited

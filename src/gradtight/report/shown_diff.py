@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from gradtight.diff.comparison import Comparison
+from gradtight.diff.compare.comparison import Comparison
 from gradtight.report.diff_text import diff_text
 
 

@@ -2,7 +2,7 @@
 
 from gradtight.audit.faults import listed
 from gradtight.audit.record import SEVERITIES, Finding, LossSeen, OptimizerSeen, Report
-from gradtight.diff.wording import count
+from gradtight.diff.compare.wording import count
 from gradtight.report.style import paint, plain
 
 _WIDEST_SOURCE = 56

@@ -10,9 +10,9 @@ import gradtight as gt
 from tests.audit.generalisation.examiner import check_silent
 from tests.audit.generalisation.kit import adam, batches, mlp, mse, scaler
 from tests.recipes.folders import gradtight, pictures, recordings
+from tests.training.distributed.gans import train_lazily
 from tests.training.oracle import assert_same, engine_loop, engine_of, updater_loop, updaters
-from tests.training.replicas.gans import train_lazily
-from tests.training.update.test_hosts import lightning_fit, new_gan, new_scaler
+from tests.training.updater.test_adapters import lightning_fit, new_gan, new_scaler
 from tests.training.zoo import OPTIMIZERS, ZOO, Gan
 
 EXAMPLES = sorted({path.stem for path in Path(__file__).parents[3].glob("examples/*.py")} - {"leaking_gan"})

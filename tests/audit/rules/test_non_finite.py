@@ -1,6 +1,6 @@
 import pytest
 
-from gradtight.probe import events as e
+from gradtight.audit import events as e
 from tests.audit.story import Story, at, two_players
 
 

@@ -1,4 +1,4 @@
-from gradtight.probe import events as e
+from gradtight.audit import events as e
 from tests.audit.story import Story, at, two_players
 
 

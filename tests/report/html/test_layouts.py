@@ -4,7 +4,7 @@ from itertools import pairwise
 import pytest
 
 from gradtight.audit.record import EventSeen, Finding
-from gradtight.diff.comparison import GapTable
+from gradtight.diff.compare.comparison import GapTable
 from gradtight.report.html import chart, flow, gaps, timeline
 from gradtight.report.html.routes import routes_of
 from tests.report.records import leaking_gan, made_up

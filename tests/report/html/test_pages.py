@@ -68,6 +68,6 @@ def test_a_comparison_shows_itself():
     assert "different[gradient]: step 7, opt_g" in repr(comparison)
     text = Page(comparison._repr_html_()).text
     assert all(words in text for words in ("first difference, step 7", "gen.2", "Gap of the gradients"))
-    trace = ROOT / "tests" / "diff" / "fixtures" / "format-1.trace"
+    trace = ROOT / "tests" / "diff" / "format" / "fixtures" / "format-1.trace"
     assert "bit for bit" in Page(compare_training(trace, str(trace))._repr_html_()).text
     assert "Gap of the gradients" not in pages.diff(made_up_diff(rows=0, layers=0), "a", "b")

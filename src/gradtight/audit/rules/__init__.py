@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 from gradtight.audit.faults import Fault
-from gradtight.audit.history import History
+from gradtight.audit.ledger.history import History
 from gradtight.audit.rules import (
     clip,
     dead_term,

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradtight.audit.events import Opt, Param
 from gradtight.audit.faults import Fault, Spot, named, times
-from gradtight.audit.history import Clipping, History, Opts
+from gradtight.audit.ledger.history import Clipping, History, Opts
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Opt, Param
 from gradtight.probe.sites import Site
 
 _FEWEST = 2

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 
 from gradtight.audit.cuts import describe, remedy
+from gradtight.audit.events import Cut, Param, Params, Term
 from gradtight.audit.faults import Fault, Spot, named, times
-from gradtight.audit.history import History, Loss, Opts
-from gradtight.probe.events import Cut, Param, Params, Term
+from gradtight.audit.ledger.history import History, Loss, Opts
 
 
 def check(history: History) -> Iterator[Fault]:

@@ -5,11 +5,11 @@ from itertools import permutations
 from statistics import fmean
 from typing import NamedTuple
 
+from gradtight.audit.events import Opt, Param
 from gradtight.audit.faults import Fault, Spot, named, times
-from gradtight.audit.history import History, Loss, Mix, Part
 from gradtight.audit.intent import Stray, stray
+from gradtight.audit.ledger.history import History, Loss, Mix, Part
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Opt, Param
 
 
 class _Case(NamedTuple):

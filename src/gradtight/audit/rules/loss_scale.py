@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from gradtight.audit.faults import Fault, Spot, times
-from gradtight.audit.history import History, Loss, Misscaled
-from gradtight.audit.scale_book import allows_for_scale
+from gradtight.audit.ledger.history import History, Loss, Misscaled
+from gradtight.audit.ledger.scales import allows_for_scale
 from gradtight.probe.sites import Site
 
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, Spot, listed, named, times
-from gradtight.audit.history import History, Losing, Loss
+from gradtight.audit.ledger.history import History, Losing, Loss
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Opt
 
 
 def check(history: History) -> Iterator[Fault]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
+from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, Spot, named
-from gradtight.audit.history import Course, History, Loss, Mix
+from gradtight.audit.ledger.history import Course, History, Loss, Mix
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Opt
 
 _FEWEST = 3
 

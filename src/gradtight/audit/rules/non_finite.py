@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from gradtight.audit.events import Culprit, Ruin
 from gradtight.audit.faults import Fault, Spot, named
-from gradtight.audit.history import History
-from gradtight.probe.events import Culprit, Ruin
+from gradtight.audit.ledger.history import History
 
 # A scaler halves its scale at each skip, so this many in a row are not its search for the right one.
 _SKIPS = 20

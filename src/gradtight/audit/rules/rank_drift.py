@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from gradtight.audit.events import Param
 from gradtight.audit.faults import listed, networks, times
 from gradtight.audit.record import Finding, Location
-from gradtight.probe.events import Param
 
 Cause = Literal["bypassed", "outside", "unwrapped", "start", "unsure"]
 _REMARKS: dict[Cause, tuple[str, str]] = {

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
+from gradtight.audit.events import Opt, Schedule
 from gradtight.audit.faults import Fault, Spot
-from gradtight.audit.history import History, Scheduling
-from gradtight.probe.events import Opt, Schedule
+from gradtight.audit.ledger.history import History, Scheduling
 
 _FEWEST_STEPS = 4
 

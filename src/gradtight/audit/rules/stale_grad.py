@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
+from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, Spot, named, times
-from gradtight.audit.history import History, Mix
-from gradtight.probe.events import Opt
+from gradtight.audit.ledger.history import History, Mix
 
 
 def check(history: History) -> Iterator[Fault]:

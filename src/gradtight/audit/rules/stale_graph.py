@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradtight.audit.faults import Fault, Spot, named, times
-from gradtight.audit.history import History
+from gradtight.audit.ledger.history import History
 
 
 def check(history: History) -> Iterator[Fault]:

@@ -5,10 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Literal
 
+from gradtight.audit.events import Opt, Param
 from gradtight.audit.faults import Fault, Spot, named
-from gradtight.audit.history import History, Loss
+from gradtight.audit.ledger.history import History, Loss
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Opt, Param
 
 Reason = Literal["unregistered", "replaced", "forward", "thawed", "solo", "fresh", "doubtful"]
 _FEWEST = 3

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from gradtight.audit.cuts import describe, remedy
+from gradtight.audit.events import Cut, Opt, Param
 from gradtight.audit.faults import Fault, Spot, named, times
-from gradtight.audit.history import Course, History, Loss
+from gradtight.audit.ledger.history import Course, History, Loss
 from gradtight.audit.record import Severity
-from gradtight.probe.events import Cut, Opt, Param
 
 _FEWEST = 2
 

@@ -5,8 +5,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 
-from gradtight.diff.comparison import GapTable
-from gradtight.diff.growth import LARGEST_GAP
+from gradtight.diff.compare.comparison import GapTable
+from gradtight.diff.compare.growth import LARGEST_GAP
 from gradtight.report.html import chart
 
 # Shade 0 is for equal tensors, and shade n for gaps from the nth of these up to the next.

@@ -12,8 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from gradtight.audit.faults import listed
 from gradtight.audit.record import OptimizerSeen, Report
-from gradtight.diff import wording
-from gradtight.diff.comparison import STAGES, Comparison
+from gradtight.diff.compare import wording
+from gradtight.diff.compare.comparison import STAGES, Comparison
 from gradtight.report import diff_text, terminal
 from gradtight.report.html import chart, flow, gaps, routes, timeline
 from gradtight.report.style import plain

@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from gradtight.audit.events import Param
 from gradtight.audit.faults import listed, networks
 from gradtight.audit.record import Finding, LossSeen, OptimizerSeen, Report
-from gradtight.probe.events import Param
 
 Fate = Literal["used", "by hand", "unused", "cut"]
 

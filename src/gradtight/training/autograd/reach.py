@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtight.training.autograd.steps import every_trained_leaf
-from gradtight.training.shards import is_shard
+from gradtight.training.distributed.dtensors import is_shard
 
 _PLAIN = (type(None), int, float, str, bytes, slice, range, torch.dtype, torch.device)
 _LOOKS_UP_NAMES = {"globals", "eval", "exec", "vars", "__import__", "import_module"}

@@ -1,0 +1,1 @@
+"""Every private torch name that gradtight relies on, each with its reason."""

@@ -1,0 +1,1 @@
+"""Where each gradient came from, and what became of it."""

@@ -1,0 +1,1 @@
+"""Watching a live program, and telling its training as events."""

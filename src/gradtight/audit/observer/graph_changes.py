@@ -1,0 +1,48 @@
+"""Noticing cheaply that a loss's graph has changed, as it does after a thaw, a detach or with a new term."""
+
+from dataclasses import dataclass, field
+
+from gradtight.audit.observer.trace.reach import inputs_first
+from gradtight.audit.observer.trace.stale import now
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.sites import Site
+
+_MOST_SITES = 1024
+# A graph of more sizes than this follows its data, and its size tells nothing.
+_MOST_SIZES = 8
+_COUNT_EDGES_EVERY = 32
+
+
+@dataclass
+class _Seen:
+    passes: int = 0
+    nodes: set[int] = field(default_factory=set)
+    edges: set[int] = field(default_factory=set)
+
+
+class Shapes:
+    def __init__(self) -> None:
+        self._seen: dict[Site, _Seen] = {}
+        self._age = 0
+
+    def is_new(self, call: BackwardCall) -> bool:
+        """The nodes made since the last backward are counted for free; the edges take a walk."""
+        earlier, self._age = self._age, now()
+        seen = self._seen.get(call.site)
+        if seen is None:
+            if len(self._seen) < _MOST_SITES:
+                self._seen[call.site] = _Seen()
+            return False
+        new = _adds(seen.nodes, self._age - earlier)
+        if seen.passes % _COUNT_EDGES_EVERY == 0 and len(seen.edges) < _MOST_SIZES:
+            graph = inputs_first(loss.grad_fn for loss in call.losses if loss.grad_fn)
+            new |= _adds(seen.edges, sum(map(len, graph.values())))
+        seen.passes += 1
+        return new
+
+
+def _adds(sizes: set[int], size: int) -> bool:
+    if size in sizes or len(sizes) >= _MOST_SIZES:
+        return False
+    sizes.add(size)
+    return len(sizes) > 1

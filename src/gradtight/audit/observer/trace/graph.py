@@ -1,0 +1,240 @@
+"""The structure of one backward's graph: what it reaches, in which order, and at what cost."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import or_
+
+from torch import Tensor, nn
+
+from gradtight.audit.events import Cut, Graph, Opt
+from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
+from gradtight.audit.observer.trace.reach import inputs_first, own_bits
+from gradtight.probe.nodes import (
+    SITE,
+    SUMS,
+    TAPPED,
+    Node,
+    edges,
+    is_layer,
+    is_leaf,
+    is_linear,
+    is_scalar,
+    operation,
+    saved,
+)
+from gradtight.probe.sites import Site
+
+_WALKED = "gradtight.walked"
+_FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign"})
+# Operations that pick or squash scores, and keep their order.
+_MONOTONE = frozenset(
+    {"Minimum", "Maximum", "Min", "Max", "Amin", "Amax", "Select", "Slice", "Index", "Gather", "Unbind", "Split"}
+    | {"UnsafeView", "Expand", "Sigmoid", "Tanh", "Softmax", "Softplus", "LogSigmoid", "Relu", "Clamp"}
+)
+# With an optimizer for each tensor, their order says nothing and costs much.
+_MOST_OPTIMIZERS = 32
+
+
+class Walk:
+    """It holds the graph: keep it no longer than the backward."""
+
+    def __init__(self, losses: Iterable[Tensor], registry: Registry) -> None:
+        self.registry = registry
+        self.roots = [loss.grad_fn for loss in losses if loss.grad_fn]
+        self.edges = inputs_first(self.roots)
+        self.reach: dict[Node, int] = {}
+        self.weights: set[Node] = set()
+        """Nodes computed from parameters alone."""
+        self.age: dict[Node, int] = {}
+        for node, children in self.edges.items():
+            mask = own_bits(node, registry)
+            for child in children:
+                mask |= self.reach[child]
+            self.reach[node] = mask
+            if not (mask & (INPUT | HIDDEN) or is_layer(node)) and self.weights.issuperset(children):
+                self.weights.add(node)
+            # Private: the order in which nodes were made. Each thread counts for itself, and autograd's
+            # own threads make a double backward's nodes, so a node counts as no older than its inputs.
+            own = -1 if is_leaf(node) else node._sequence_nr()
+            self.age[node] = max(own, max((self.age[child] for child in children), default=-1))
+        self.mask = _union(self.reach[root] for root in self.roots)
+        self.spine = self._spine()
+        """The nodes that the loss is a weighted sum of."""
+
+    def describe(self, site: Site) -> Graph:
+        owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
+        few = len(owners) <= _MOST_OPTIMIZERS
+        after = self._after(owners) if few and len(owners) > 1 else {}
+        owned = _union(owners.values())
+        scored = self._scored() if after else 0
+        return Graph(
+            reached=self.registry.params(self.mask),
+            order=frozenset(after),
+            after={a: self.registry.params(_union(m for (b, _), m in after.items() if b is a)) for a, _ in after},
+            on_both=frozenset(pair for pair, mask in after.items() if self._runs_on_others(mask, owners[pair[0]])),
+            scores=frozenset(opt for opt, mask in owners.items() if mask & scored),
+            solo=self.registry.params(self._solo(owned)),
+            measuring=self.registry.params(self._targets(owned) if self.mask & ~(owned | INPUT | HIDDEN) else 0),
+            meetings=frozenset(self._meetings(owners)) if few and len(owners) > 1 else frozenset(),
+            shares=self._shares(site),
+            on_data=not self.weights.issuperset(self.roots),
+            tapped=any(map(_is_tapped, self.edges)),
+            made=next((self.site_of(root) for root in self.roots), None),
+            flat={cut: self.registry.params(mask) for cut, mask in self._flat(site).items()},
+            work=self._work(owners) if few else {},
+        )
+
+    def site_of(self, node: Node) -> Site | None:
+        """Where the forward made this node. Of an operation made of several, only the last is marked."""
+        if SITE in node.metadata:
+            found: Site = node.metadata[SITE]
+            return found
+        later = [n for n in self.edges if self.age[n] > self.age[node] and SITE in n.metadata]
+        return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
+
+    def _spine(self) -> dict[Node, None]:
+        return self._descend(lambda node: is_linear(node) and not _weighs_elements(node))
+
+    def _descend(self, passes: Callable[[Node], bool]) -> dict[Node, None]:
+        """The roots, and what they lead to through nodes that pass, in an order that no address affects."""
+        found = dict.fromkeys(self.roots)
+        pending = list(found)
+        while pending:
+            node = pending.pop()
+            if passes(node):
+                pending += [child for child in self.edges[node] if child not in found]
+                found.update(dict.fromkeys(self.edges[node]))
+        return found
+
+    def _weights_at(self, node: Node) -> int:
+        """The parameters that this node applies to data."""
+        if node in self.weights:
+            return 0
+        return _union(self.reach[child] for child in self.edges[node] if child in self.weights)
+
+    def _scored(self) -> int:
+        """The last layers whose output is itself the loss, as a critic's is in an actor's `-min(q1, q2).mean()`."""
+        return _union(map(self._weights_at, self._descend(lambda n: is_linear(n) or operation(n) in _MONOTONE)))
+
+    def _runs_on_others(self, weights: int, source: int) -> bool:
+        """These weights also get samples that `source` had no part in: in a call of their own, or in the same batch."""
+        for node, children in self.edges.items():
+            if not self.reach[node] & source:
+                if self.reach[node] & weights and node not in self.weights:
+                    return True
+            # Private: the dimension along which the tensors were joined.
+            elif operation(node) == "Cat" and len(children) < len(node.next_functions) and node._saved_dim == 0:
+                return True
+        return False
+
+    def _shares(self, site: Site) -> frozenset[Site]:
+        layers = [node for node in self.edges if is_layer(node)]
+        return frozenset(node.metadata.setdefault(_WALKED, site) for node in layers) - {site}
+
+    def _meetings(self, owners: dict[Opt, int]) -> set[frozenset[Opt]]:
+        found = set()
+        for node, children in self.edges.items():
+            outputs = [self.reach[child] for child in children if child not in self.weights]
+            if len(outputs) == 2 and not (node in self.spine and is_linear(node)):
+                sides = [{opt for opt, mask in owners.items() if mask & output} for output in outputs]
+                found |= {frozenset({a, b}) for a in sides[0] - sides[1] for b in sides[1] - sides[0]}
+        return found
+
+    def _after(self, owners: dict[Opt, int]) -> dict[tuple[Opt, Opt], int]:
+        """For two optimizers, the second's weights that are applied to what the first's alone have computed."""
+        found: dict[tuple[Opt, Opt], int] = defaultdict(int)
+        for node, children in self.edges.items():
+            if len(children) > 1 and node not in self.weights and operation(node) not in SUMS:
+                weights = _union(self.reach[child] for child in children if child in self.weights)
+                data = _union(self.reach[child] for child in children if child not in self.weights)
+                for second, held in owners.items():
+                    for first, mask in owners.items() if held & weights else ():
+                        if mask & data & ~held and (not mask & weights or not held & ~mask):
+                            found[first, second] |= held & weights
+        return found
+
+    def _solo(self, owned: int) -> int:
+        terms = (node for node in self.spine if not is_linear(node) and node not in self.weights)
+        return _union(self.reach[node] for node in terms if not self.reach[node] & (owned | INPUT | HIDDEN))
+
+    def _targets(self, owned: int) -> int:
+        """Parameters of no optimizer whose output is all that a trained network's output is compared with.
+
+        The two meet past their last layers, and no labels come in later. Which operation compares them, and in
+        which order it takes them, does not matter.
+        """
+        found = 0
+        for node in self._descend(_is_comparing):
+            sides = [self.reach[child] for child in self.edges[node] if child not in self.weights]
+            if len(sides) == 2 and _is_comparing(node) and operation(node) not in ("Add", "Cat", "Stack"):
+                if node in self.spine and is_linear(node):  # two terms, and no comparison
+                    continue
+                for side, other in (sides, sides[::-1]):
+                    if other & owned & ~side and not side & owned & ~other:
+                        found |= side & ~other
+        return found
+
+    def _flat(self, site: Site) -> dict[Cut, int]:
+        flat = [node for node in self.edges if operation(node) in _FLAT]
+        if not flat:
+            return {}
+        passed = 0
+        for node in inputs_first(self.roots, lambda node: operation(node) in _FLAT):
+            passed |= own_bits(node, self.registry)
+        blocked = [node for node in flat if self.reach[node] & ~passed][:4]
+        return {Cut(operation(n).lower(), self.site_of(n) or site): self.reach[n] & ~passed for n in blocked}
+
+    def _work(self, owners: dict[Opt, int]) -> dict[frozenset[Opt], float]:
+        work: dict[frozenset[Opt], float] = defaultdict(float)
+        for node in self.edges:
+            if count := _multiplications(node):
+                factors = node.next_functions[1:] if operation(node) == "Addmm" else node.next_functions[:2]
+                for child, _ in factors:
+                    if child is not None:
+                        work[frozenset(o for o, mask in owners.items() if mask & self.reach[child])] += count
+        return dict(work)
+
+
+def _union(masks: Iterable[int]) -> int:
+    return reduce(or_, masks, 0)
+
+
+def _weighs_elements(node: Node) -> bool:
+    """As in p * (log p - log q), or by a weight of 0: what is inside is no longer a term of its own."""
+    if operation(node) not in ("Mul", "Div"):
+        return False
+    return any(factor.numel() != 1 or not factor.any() for factor in saved(node).values())
+
+
+def _is_comparing(node: Node) -> bool:
+    """It may be a step of a distance between two outputs: it neither applies weights nor brings in labels."""
+    name = operation(node)
+    if is_layer(node) or name.startswith("NllLoss"):
+        return False
+    given = [child for child, _ in node.next_functions]
+    # A mask, a weight, an epsilon and arithmetic on the finished distance bring in constants too.
+    return None not in given or name in ("Mul", "Div", "Add", "Where") or all(map(is_scalar, edges(node)))
+
+
+def _is_tapped(node: Node) -> bool:
+    if is_leaf(node):  # Private: torch has no public way to ask whether a tensor has hooks.
+        return bool(node.variable._backward_hooks) and not isinstance(node.variable, nn.Parameter)
+    return operation(node) == "BackwardHookFunction" or TAPPED in node.metadata
+
+
+def _multiplications(node: Node) -> float:
+    """What a matrix product or a convolution costs for the gradient of each of its two factors."""
+    name = operation(node)
+    if name not in ("Addmm", "Mm", "Convolution"):
+        return 0.0
+    # Private: nodes tell their shapes and arguments under these names only.
+    shape = node._input_metadata[0].shape
+    if name != "Convolution":
+        return float(math.prod(shape) * node._saved_mat2_sym_sizes[0])
+    weight = saved(node).get("weight")
+    if weight is None or not shape[1]:
+        return 0.0
+    spread = math.prod(node._saved_stride) if node._saved_transposed else 1
+    return float(math.prod(shape) * weight.numel() / shape[1] / spread)

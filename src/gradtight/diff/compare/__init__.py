@@ -1,0 +1,1 @@
+"""Finding the first step at which two traces differ."""

@@ -1,0 +1,99 @@
+"""What a trace says of one optimizer step."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from gradtight.diff.format.fingerprint import Fingerprint
+
+Shape = tuple[int, ...]
+
+# How two sentences of a step's `unchecked` begin. Stored traces have them, and a reader knows them by these words.
+HIDDEN_STEPS = "the steps of an optimizer that is compiled into a larger graph"
+MISSED_CALL = "a call that could not be recorded"
+
+
+class Line(NamedTuple):
+    """A line of the user's program. Its text is kept, as the file is often edited between two runs."""
+
+    file: str
+    line: int
+    source: str
+
+
+class Input(NamedTuple):
+    """One tensor that was passed to a network."""
+
+    network: str
+    kind: str
+    """The network's class."""
+    shape: Shape
+    dtype: str
+    tracked: bool
+    """Autograd was on, as it is not in validation."""
+    at: Line | None
+    sample_hash: int
+    fingerprint: Fingerprint
+
+
+class Backward(NamedTuple):
+    loss: float
+    """Without the scale."""
+    scale: float
+    at: Line | None
+
+
+class Adjustment(NamedTuple):
+    """Something done to the gradient between the backward and the step."""
+
+    kind: str
+    """`unscale` or `clip`."""
+    amount: float
+    """The scale that it was divided by, or the limit."""
+    tensors: int
+    """How many gradients it was done to."""
+    at: Line | None
+
+
+class Buffer(NamedTuple):
+    """A module's buffer, or a parameter that no optimizer has stepped on, such as a weight average's."""
+
+    slot: int
+    """Stands for it from step to step."""
+    name: str
+    kind: str
+    """The module's class and the attribute, as in `BatchNorm1d.running_mean`."""
+    shape: Shape
+    is_parameter: bool
+    fingerprint: Fingerprint
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """An optimizer and its parameters. Its steps share one of these, which stands for its identity."""
+
+    name: str
+    kind: str
+    names: list[str]
+    shapes: list[Shape]
+    groups: list[int]
+    """The parameter group of each parameter."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """A step of one optimizer, with the calls made since the last step of any."""
+
+    layout: Layout
+    at: Line | None
+    skipped: bool
+    inputs: list[Input]
+    backwards: list[Backward]
+    adjustments: list[Adjustment]
+    hyperparameters: list[dict[str, Any]]
+    weights: list[Fingerprint]
+    gradients: list[Fingerprint | None]
+    updates: list[Fingerprint]
+    """The weights after the step."""
+    unchecked: list[str]
+    buffers: list[Buffer] | None = None
+    """Those that are new or have changed since the last step. None in a trace from before they were recorded."""

@@ -1,0 +1,1 @@
+"""Turning a running program into the steps of a trace."""

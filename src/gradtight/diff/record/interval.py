@@ -1,0 +1,167 @@
+"""Collects what happens between two optimizer steps: calls of networks, backwards, unscaling and clipping."""
+
+import dataclasses
+import linecache
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from gradtight.diff.format.steps import Adjustment, Backward, Input, Line
+from gradtight.diff.record.optimizers import gradient_of
+from gradtight.diff.record.sketching import fingerprints, sample_hash
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.calls import is_recomputed, is_transformed
+from gradtight.probe.clips import ClipCall
+from gradtight.probe.names import Names
+from gradtight.probe.sites import Site, call_site
+
+# For each step, with autograd on and off. A validation or a rollout makes any number of the second kind.
+MOST_INPUTS = {True: 256, False: 16}
+MOST_CALLS = 4096
+# A search for a name costs milliseconds, and `layers[:3](x)` makes a new module at every call.
+MOST_SEARCHES = 64
+NESTING = 4
+# A framework unscales after an Updater has clipped, but the Updater allows for the scale.
+_CLIP_UNSCALED = "clip as if unscaled"
+
+
+def in_effective_order(adjustments: list[Adjustment]) -> list[Adjustment]:
+    last = [each._replace(kind="clip") for each in adjustments if each.kind == _CLIP_UNSCALED]
+    return [each for each in adjustments if each.kind != _CLIP_UNSCALED] + last
+
+
+class Window:
+    def __init__(self) -> None:
+        self.inputs: list[Input] = []
+        self.backwards: list[Backward] = []
+        self.unchecked: dict[str, None] = {}
+        self._counts: Counter[bool] = Counter()
+        self._adjustments: deque[tuple[Adjustment, set[int], ref[Tensor]]] = deque(maxlen=MOST_CALLS)
+        self._names = WeakIdKeyDictionary()
+        self._searches = 0
+
+    def clear(self) -> None:
+        self.inputs, self.backwards, self.unchecked = [], [], {}
+        self._counts.clear()
+
+    def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if is_recomputed() or next(module.parameters(), None) is None:
+            return
+        tracked = torch.is_grad_enabled()
+        if is_transformed():
+            self.unchecked["inputs within a transform, a trace or a dispatch mode"] = None
+            return
+        for tensor in _tensors([args, kwargs], NESTING):
+            if self._counts[tracked] == MOST_INPUTS[tracked]:
+                mode = "with" if tracked else "without"
+                self.unchecked[f"inputs past the first {MOST_INPUTS[tracked]} {mode} autograd in a step"] = None
+                return
+            self._counts[tracked] += 1
+            self._add_input(module, _local(tensor), tracked)
+
+    def backward_begin(self, call: BackwardCall) -> None:
+        # What was done to a gradient that has since been cleared does not bear on the next step.
+        alive = [entry for entry in self._adjustments if getattr(entry[2](), "grad", None) is not None]
+        self._adjustments = deque(alive, maxlen=MOST_CALLS)
+        if len(self.backwards) == MOST_CALLS:
+            self.unchecked[f"losses past the first {MOST_CALLS:,} in a step"] = None
+            return
+        terms = zip(call.losses, call.seeds, strict=True)
+        total = sum(_weighted(_local(loss), None if seed is None else _local(seed)) for loss, seed in terms)
+        self.backwards.append(Backward(total / (call.scale or 1), call.scale, line_of(call.site)))
+
+    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
+        """The loss was read at the beginning."""
+
+    def clip_begin(self, call: ClipCall) -> None:
+        self._adjust("clip", call.limit, call.site, call.parameters)
+
+    def clip_end(self, call: ClipCall) -> None:
+        """The limit was read at the beginning."""
+
+    def clipped_by_an_updater(self, parameters: Iterable[Tensor], limit: float) -> None:
+        self._adjust(_CLIP_UNSCALED, limit, call_site(), parameters)
+
+    def unscaled(self, optimizer: Any, scale: float, site: Site) -> None:
+        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+        self._adjust("unscale", scale, site, parameters)
+
+    def take_adjustments(self, parameters: list[Tensor]) -> list[Adjustment]:
+        """Those that reached these parameters, each of which is told to one step only."""
+        own = set(map(id, parameters))
+        taken: list[Adjustment] = []
+        for adjustment, reached, _ in self._adjustments:
+            # A loop may clip its parameters one by one.
+            if reached & own and not (adjustment.kind == "clip" and adjustment in taken):
+                taken.append(adjustment)
+            reached -= own
+        self._adjustments = deque((entry for entry in self._adjustments if entry[1]), maxlen=MOST_CALLS)
+        return taken
+
+    def _adjust(self, kind: str, amount: float, site: Site, parameters: Iterable[Tensor]) -> None:
+        if reached := [tensor for tensor in parameters if gradient_of(tensor) is not None]:
+            adjustment = Adjustment(kind, amount, len(reached), line_of(site))
+            self._adjustments.append((adjustment, set(map(id, reached)), ref(reached[0])))
+
+    def _add_input(self, module: nn.Module, tensor: Tensor, tracked: bool) -> None:
+        if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+            self.unchecked[f"meta, nested or quantized inputs to {self._name(module)}"] = None
+            return
+        given = Input(
+            network=self._name(module),
+            kind=type(module).__name__,
+            shape=tuple(tensor.shape),
+            dtype=str(tensor.dtype).removeprefix("torch."),
+            tracked=tracked,
+            at=line_of(call_site()),
+            sample_hash=sample_hash(tensor),
+            fingerprint=fingerprints([tensor])[0],
+        )
+        self.inputs.append(given)
+
+    def _name(self, module: nn.Module) -> str:
+        if module not in self._names:
+            self._searches += 1
+            found = Names().of(module) if self._searches <= MOST_SEARCHES else None
+            self._names[module] = found if found and found != "self" else type(module).__name__
+        return str(self._names[module])
+
+
+def line_of(site: Site) -> Line | None:
+    if not site.lines:
+        return None
+    file, number, _ = site.line
+    return Line(file, number, linecache.getline(file, number).strip()[:160])
+
+
+def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif depth:
+        for part in islice(_parts(value), MOST_CALLS):
+            yield from _tensors(part, depth - 1)
+
+
+def _parts(value: Any) -> Iterable[Any]:
+    if isinstance(value, Mapping):
+        return value.values()
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return value if isinstance(value, list | tuple) else ()
+
+
+def _local(tensor: Tensor) -> Tensor:
+    """This rank's part of a distributed tensor, as other ranks need not make the same call."""
+    tensor = tensor.detach()
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def _weighted(loss: Tensor, seed: Tensor | None) -> float:
+    """The number whose gradient a backward computes."""
+    return float((loss if seed is None else loss * seed).sum().real)

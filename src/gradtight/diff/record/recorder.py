@@ -1,0 +1,209 @@
+"""Turn the probes' events into the steps of a trace."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gradtight import notices
+from gradtight.diff.format import trace
+from gradtight.diff.format.fingerprint import Fingerprint
+from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Adjustment, Step
+from gradtight.diff.format.trace import StreamWriter
+from gradtight.diff.record.buffers import MOST_BUFFERS, BufferWatch
+from gradtight.diff.record.interval import Window, in_effective_order, line_of
+from gradtight.diff.record.optimizers import Known, Optimizers, gradient_of, parameters_of, settings_of, value_of
+from gradtight.diff.record.sketching import fingerprints, hashes
+from gradtight.errors import GradtightError
+from gradtight.launch.process import Process
+from gradtight.probe.backwards import watch_backwards
+from gradtight.probe.calls import watch_calls
+from gradtight.probe.clips import watch_clips, watch_unscales
+from gradtight.probe.compiled import CompiledSteps
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.skips import Skips
+from gradtight.probe.steps import StepCall, watch_steps
+
+
+class Recorder:
+    """Appends this process's steps to the trace at `path`, from now until `finish` or `abandon`."""
+
+    def __init__(self, path: Path, process: Process | None = None) -> None:
+        self._path = path
+        self._process = process
+        self._pid = os.getpid()
+        self._started = time.time_ns()
+        self._writer: StreamWriter | None = None
+        self._error: Exception | None = None
+        self._written = 0
+        self._window = Window()
+        self._optimizers = Optimizers()
+        self._open: tuple[StepCall, Known, Step] | None = None
+        self._hooks = Hooks(failed=self._missed)
+        self._compiled = CompiledSteps(self._hooks)
+        self._skips = Skips(self._hooks, self._skipped)
+        self._buffers = BufferWatch(self._hooks)
+        self._told_of_hidden_steps = False
+        self._hooks.around(notices, "clipping", self._window.clipped_by_an_updater)
+        watch_steps(self._hooks, self)
+        watch_backwards(self._hooks, self._window)
+        watch_calls(self._hooks, self._called)
+        watch_clips(self._hooks, self._window)
+        watch_unscales(self._hooks, self._window.unscaled)
+
+    def finish(self, error: BaseException | None = None) -> None:
+        last = self._hooks.run(self._buffers.last_changes)
+        self.abandon()
+        if last and self._writer and self._error is None:
+            self._writer.write_last(last)
+        if self._error:
+            raise GradtightError(f"step {self._written} could not be recorded: {self._error!r}") from self._error
+        if self._compiled.missed and not self._told_of_hidden_steps:
+            raise GradtightError(f"{HIDDEN_STEPS} cannot be recorded: leave its step out of torch.compile")
+
+    def abandon(self) -> None:
+        self._hooks.close()
+
+    def step_begin(self, call: StepCall) -> None:
+        """Everything is read after the closure, so that a loop with one lines up with a loop without."""
+
+    def step_ready(self, call: StepCall) -> None:
+        # L-BFGS runs its closure again at weights that it has already moved.
+        if call.rounds == 1:
+            self._or_stop(self._read_inner if call.outer else self._read, call)
+
+    def step_end(self, call: StepCall) -> None:
+        self._skips.stepped(call.optimizer)
+        if call.outer is None:
+            self._or_stop(self._write, call)
+            self._open = None
+            self._window.clear()
+            if self._process:
+                self._process.count_step()
+
+    def _called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._buffers.called(module)
+        self._window.called(module, args, kwargs)
+
+    def _skipped(self, call: StepCall) -> None:
+        self.step_ready(call)
+        self.step_end(call)
+
+    def _read(self, call: StepCall) -> None:
+        known = self._optimizers.look_up(call.optimizer)
+        parameters = parameters_of(call.optimizer)
+        if self._compiled.missed:
+            self._window.unchecked[f"{HIDDEN_STEPS}: leave its step out of torch.compile"] = None
+            self._told_of_hidden_steps = True
+        buffers = self._hooks.run(self._buffers.changes, self._optimizers.parameter_ids())
+        if self._buffers.overflowed:
+            self._window.unchecked[f"buffers past the first {MOST_BUFFERS:,}"] = None
+        step = Step(
+            layout=known.layout,
+            at=line_of(call.site),
+            skipped=call.skipped,
+            inputs=list(self._window.inputs),
+            backwards=list(self._window.backwards),
+            adjustments=self._adjustments(call, parameters),
+            hyperparameters=settings_of(call.optimizer),
+            weights=_weights(parameters, known.updates),
+            gradients=_gradients(parameters, call.grad_scale),
+            updates=[],
+            unchecked=list(self._window.unchecked),
+            buffers=buffers,
+        )
+        self._open = call, known, step
+
+    def _read_inner(self, call: StepCall) -> None:
+        """A wrapper may clip, unscale or set the learning rate before its inner optimizer steps."""
+        if self._open is None:
+            return
+        outer, known, step = self._open
+        parameters, own = parameters_of(outer.optimizer), parameters_of(call.optimizer)
+        fresh = dict(zip(map(id, own), _gradients(own, call.grad_scale), strict=True))
+        settings = settings_of(call.optimizer)
+        whole = len(own) == len(parameters) and len(settings) == len(step.hyperparameters)
+        step = replace(
+            step,
+            skipped=call.skipped,
+            inputs=list(self._window.inputs),
+            backwards=list(self._window.backwards),
+            adjustments=step.adjustments + self._adjustments(call, own),
+            hyperparameters=settings if whole else step.hyperparameters,
+            gradients=[fresh.get(id(p), old) for p, old in zip(parameters, step.gradients, strict=True)],
+        )
+        self._open = outer, known, step
+
+    def _adjustments(self, call: StepCall, parameters: list[Tensor]) -> list[Adjustment]:
+        done = self._window.take_adjustments(parameters)
+        if call.grad_scale != 1:
+            done.append(Adjustment("unscale", call.grad_scale, len(parameters), line_of(call.site)))
+        return done
+
+    def _write(self, call: StepCall) -> None:
+        if self._open is None or self._open[0] is not call:
+            raise GradtightError("optimizers step in several threads at once, in no fixed order")
+        _, known, step = self._open
+        known.updates = fingerprints(map(value_of, parameters_of(call.optimizer)))
+        # After an error the tensors are still read, as the other ranks wait for this one to gather them.
+        # A forked copy of this recorder must not write into the stream of its parent.
+        if self._error is None and os.getpid() == self._pid:
+            self._writer = self._writer or self._new_writer()
+            self._writer.write(replace(step, updates=known.updates, adjustments=in_effective_order(step.adjustments)))
+            self._written += 1
+
+    def _new_writer(self) -> StreamWriter:
+        rank, world_size = self._process.place() if self._process else (0, 1)
+        return StreamWriter(
+            self._path, rank=rank, world_size=world_size, started=self._started, torch=torch.__version__
+        )
+
+    def _or_stop(self, action: Callable[[StepCall], None], call: StepCall) -> None:
+        """A step that is left out would shift the numbers of all later ones, so the trace ends there."""
+        try:
+            action(call)
+        except Exception as error:
+            self._error = self._error or error
+
+    def _missed(self, error: Exception) -> None:
+        self._window.unchecked[f"{MISSED_CALL} ({type(error).__name__}: {error})"[:200]] = None
+
+
+def start(process: Process) -> Recorder:
+    """The watcher of `gradtight record`."""
+    return Recorder(Path(process.settings["trace"]), process)
+
+
+def record(run: Callable[[], object], path: Path) -> None:
+    """Write the trace of a function that trains in this process."""
+    trace.create(path)
+    recorder = Recorder(path)
+    try:
+        run()
+    except BaseException:
+        recorder.abandon()
+        raise
+    recorder.finish()
+    trace.close(path)
+
+
+def _weights(parameters: list[Tensor], last: list[Fingerprint]) -> list[Fingerprint]:
+    """Weights seldom change between an optimizer's steps, and a hash is enough to find that out."""
+    values = [value_of(parameter) for parameter in parameters]
+    if not last:
+        return fingerprints(values)
+    changed = [index for index, found in enumerate(hashes(values)) if found != last[index].hash]
+    fresh = dict(zip(changed, fingerprints(values[index] for index in changed), strict=True))
+    return [fresh.get(index, old) for index, old in enumerate(last)]
+
+
+def _gradients(parameters: list[Tensor], scale: float) -> list[Fingerprint | None]:
+    gradients = [gradient_of(parameter) for parameter in parameters]
+    present = (gradient for gradient in gradients if gradient is not None)
+    found = iter(fingerprints(gradient if scale == 1 else gradient / scale for gradient in present))
+    return [None if gradient is None else next(found) for gradient in gradients]

@@ -1,0 +1,170 @@
+"""The phases of a training step, run in order over one forward."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp.grad_scaler import GradScaler
+
+from gradtight.errors import GradtightError
+from gradtight.training import options
+from gradtight.training.engine.batch_run import BatchRun
+from gradtight.training.engine.callbacks import Callback
+from gradtight.training.engine.microbatches import Split, cut
+from gradtight.training.engine.phase import Phase
+from gradtight.training.engine.precision import Precision, autocast
+from gradtight.training.engine.setup import Setup
+from gradtight.training.fit.fit import fit
+from gradtight.training.updater import buffer_guard
+from gradtight.training.updater.core import Update
+from gradtight.training.updater.labels import is_profiling
+from gradtight.training.updater.updater import Updater
+
+
+class Engine:
+    """Runs `phases` on each batch. `engine.step(batch)` equals this, without the work that no phase uses:
+
+        outputs = forward(batch)
+        for phase in phases:
+            if phase.is_scheduled(step):
+                phase.updater.minimize(phase.loss(batch, outputs))
+
+    Args:
+        forward: from a batch to any nesting of tensors. It runs again, on the same random numbers, only for a phase
+            whose gradient must pass through weights that an earlier phase has changed.
+        modules: the networks by name, for checkpoints and validation.
+        precision: "32", "bf16", or "fp16", which gives a scaler to each Updater that has none.
+        microbatches: cut each batch into this many parts, keep one part's activations at a time, and still take
+            the update of the whole batch.
+        split: `split(batch, count)` returns the parts, where dimension 0 will not do.
+        state: other things to checkpoint, by name. A random generator here is replayed with the forward.
+    """
+
+    def __init__(
+        self,
+        phases: Iterable[Phase],
+        *,
+        forward: Callable[[Any], Any] | None = None,
+        modules: Mapping[str, nn.Module] | None = None,
+        precision: Precision = "32",
+        microbatches: int = 1,
+        split: Split | None = None,
+        state: dict[str, Any] | None = None,
+        callbacks: Iterable[Callback] = (),
+    ) -> None:
+        options.check_choice("Engine", "precision", precision, Precision)
+        options.check_count("Engine", "microbatches", microbatches)
+        if not (modules is None or isinstance(modules, Mapping | nn.ModuleDict)):
+            raise GradtightError('An Engine takes its modules by name: modules={"G": G, "D": D}.')
+        self.phases = tuple(phases)
+        self.updaters = _updaters_by_name(self.phases)
+        self.modules = dict(modules or {})
+        self.precision: Precision = precision
+        self.microbatches = microbatches
+        self.state = {} if state is None else state
+        self.callbacks = list(callbacks)
+        self.step_count = 0
+        self._forward, self._split = forward, split
+        self._setup: Setup | None = None
+        self._lists: dict[int, bool] = {}
+        self._was_declined = False  # a loss has returned None
+        for phase in self.phases:
+            _prepare(phase, precision)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_setup": None}  # a copy works it out anew, for its own parameters
+
+    def step(self, batch: Any) -> dict[str, Update]:
+        """Run the phases that are due, and return the updates of those that ran."""
+        setup = self._current_setup()
+        self._notify("batch_start", (batch,))
+        buffer_guard.begin()
+        due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
+        run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.team, self._lists), due)
+        updates = {}
+        for position, phase in enumerate(due):
+            if phase.when is None or all(setup.team.exchange(bool(phase.when(self.step_count)))):
+                notify = partial(self._notify, arguments=(phase,)) if self.callbacks else None
+                if is_profiling():
+                    with torch.profiler.record_function(f"gradtight::{phase.name}"):
+                        update = run.run(position, notify)
+                else:
+                    update = run.run(position, notify)
+                if update is None:
+                    self._was_declined = True
+                else:
+                    updates[phase.name] = update
+                    if update.skipped:
+                        phase.updater._core.stepper.health.note_skipped_loss(update.loss)
+        self._move_batch_schedulers(updates)
+        self.step_count += 1
+        self._notify("batch_end", (batch, updates))
+        return updates
+
+    fit = fit
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """The Engine's precision, for validation and sampling."""
+        return autocast(self.precision, self.phases[0].updater.parameters()[0].device)
+
+    def _refuse_if_untrained(self) -> None:
+        """For the end of a run that was too short for an Updater to give up by itself."""
+        cores = [updater._core for updater in self.updaters.values()]
+        for core in cores:
+            if not core.updates:
+                core.stepper.health.refuse_if_all_skipped(self._current_setup().team)
+        if self._was_declined and not any(core.updates or core.window.calls for core in cores):
+            raise GradtightError("The Engine has trained nothing: every loss returned None, for every batch.")
+
+    def _current_setup(self) -> Setup:
+        if self._setup is None or not self._setup.is_current():
+            cores = [updater._core for updater in self.updaters.values()]
+            self._setup = Setup(cores, self._forward, self.precision, self.modules, self.state)
+        return self._setup
+
+    def _notify(self, event: str, arguments: tuple[Any, ...]) -> None:
+        for callback in self.callbacks:
+            getattr(callback, event)(self, *arguments)
+
+    def _move_batch_schedulers(self, updates: dict[str, Update]) -> None:
+        by_batch = [updater for updater in self.updaters.values() if updater.scheduler_interval == "batch"]
+        if not by_batch:
+            return
+        ran = [(phase.updater, updates[phase.name]) for phase in self.phases if phase.name in updates]
+        only_skipped = {updater for updater, _ in ran} - {updater for updater, update in ran if not update.skipped}
+        for updater in by_batch:
+            if updater not in only_skipped:
+                updater.step_scheduler()
+
+
+def _updaters_by_name(phases: Sequence[Phase]) -> dict[str, Updater]:
+    """An Updater without a name goes by that of its first phase."""
+    if not phases or not all(isinstance(phase, Phase) for phase in phases):
+        raise GradtightError("An Engine takes a list of one or more gt.Phase.")
+    names: dict[Updater, str] = {}
+    for phase in phases:
+        if phase.updater in names and phase.updater.accumulate > 1:
+            raise GradtightError(
+                f"Phase {phase.name!r} shares {phase.updater._core.owner}, which accumulates, so a window would mix "
+                "their losses. Add the terms in one phase, or use Engine(microbatches=k) in place of accumulate."
+            )
+        names.setdefault(phase.updater, phase.updater.name or phase.name)
+    for kind, used in (("phases", [phase.name for phase in phases]), ("Updaters", list(names.values()))):
+        name, count = Counter(used).most_common(1)[0]
+        if count > 1:
+            raise GradtightError(f"{count} {kind} are called {name!r}. Give each a name of its own.")
+    return {name: updater for updater, name in names.items()}
+
+
+def _prepare(phase: Phase, precision: Precision) -> None:
+    core = phase.updater._core
+    if "fp16" in (precision, phase.precision) and core.host.scaler is None:
+        if core.needs_closure:
+            raise GradtightError(f'{core.owner} cannot skip a trial point that overflows. Use "bf16" or "32".')
+        core.host.adopt(GradScaler(core.parameters()[0].device.type))
+    # A parameter is not called unreached before every phase has had its turn.
+    core.stepper.health.patience += phase.start + phase.every - 1

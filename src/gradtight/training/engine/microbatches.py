@@ -1,0 +1,64 @@
+"""Cutting a batch into parts, and how much each part and each rank counts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gradtight._torch.pytree import tensors_in
+from gradtight.errors import GradtightError
+from gradtight.training.distributed.team import Team
+from gradtight.training.engine.rows import Rows
+
+Split = Callable[[Any, int], Sequence[Any]]
+
+
+class Parts(NamedTuple):
+    batches: Sequence[Any]
+    fractions: Sequence[float]  # of this rank's batch
+    size: int  # of this rank's batch, against the other ranks'
+    sizes: Sequence[int] = ()  # of the parts, where the batch is cut
+
+
+def cut(batch: Any, count: int, split: Split | None, team: Team, lists: dict[int, bool]) -> Parts:
+    """`lists` is what `Rows` has learned from earlier batches."""
+    if count == 1:
+        return Parts([batch], [1], 1 if team.size == 1 else _share(batch, team))
+    if split is not None:
+        batches = list(split(batch, count))
+        if len(set(team.exchange(len(batches)))) > 1 or not batches:
+            raise GradtightError("split= must return at least one part, and equally many on all ranks.")
+        sizes = _sizes(batch, batches)
+    else:
+        rows = Rows(batch, lists)
+        size = rows.size
+        count = max(1, min(count, *team.exchange(size)))
+        sizes = [size // count + (index < size % count) for index in range(count)]
+        batches = [rows.take(sum(sizes[:index]), length) for index, length in enumerate(sizes)]
+    whole = sum(sizes)
+    return Parts(batches, [size / whole if whole else 1 for size in sizes], whole, sizes)
+
+
+def _share(batch: Any, team: Team) -> int:
+    """Ranks count equally unless the batch's length is plain to see on all of them."""
+    lengths = _lengths(batch)
+    counts, kinds = zip(*team.exchange((len(lengths), len(set(lengths)))), strict=True)
+    if isinstance(batch, list) and len(set(counts)) > 1:
+        return len(batch)  # a list of samples
+    return lengths[0] if set(kinds) == {1} else 1
+
+
+def _lengths(batch: Any) -> list[int]:
+    return [len(tensor) for tensor in tensors_in(batch) if tensor.dim()]
+
+
+def _sizes(batch: Any, batches: Sequence[Any]) -> list[int]:
+    """The parts' extents in the first dimension in which they add up to the batch."""
+    if isinstance(batch, list) and sum(lengths := [len(part) for part in batches]) == len(batch):
+        return lengths  # a list of samples
+    for whole, *pieces in zip(tensors_in(batch), *map(tensors_in, batches), strict=False):
+        for dim in range(min(each.dim() for each in (whole, *pieces))):
+            if sum(sizes := [piece.shape[dim] for piece in pieces]) == whole.shape[dim]:
+                return sizes
+    raise GradtightError(
+        "The parts from split= do not add up to the batch in any dimension, so their weights are unknown. "
+        "Return parts that are nested as the batch is and hold each sample once."
+    )

@@ -1,0 +1,88 @@
+"""What an Engine works out about its networks at its first step, when they are sure to be wrapped and placed."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from gradtight.errors import GradtightError
+from gradtight.training.discovery import networks_of
+from gradtight.training.distributed.dtensors import is_shard
+from gradtight.training.distributed.layout import Layout
+from gradtight.training.distributed.skipping import on_all_or_none
+from gradtight.training.distributed.team import Ranks, Team
+from gradtight.training.distributed.wrappers import Wrappers
+from gradtight.training.engine.draws import Draws
+from gradtight.training.engine.frozen import make_compiled_modules_notice_freezing
+from gradtight.training.engine.precision import Precision, autocast
+from gradtight.training.rng import generators_of
+from gradtight.training.updater import buffer_guard
+from gradtight.training.updater.core import Core
+
+# Freezing all the others for each phase takes a time that grows with the square of their number. It only saves work,
+# and with more Updaters than this it would cost more than it saves.
+MOST_UPDATERS_TO_FREEZE = 16
+
+
+class Setup:
+    def __init__(
+        self,
+        cores: Sequence[Core],
+        forward: Callable[[Any], Any] | None,
+        precision: Precision,
+        modules: Mapping[str, nn.Module],
+        state: Mapping[str, Any],
+    ) -> None:
+        self.forward, self.precision = forward, precision
+        self._cores, self._modules, self._state = cores, modules, state
+        self._knows_networks = False
+        make_compiled_modules_notice_freezing()
+        buffer_guard.expect(modules.values())
+        wrappers = Wrappers()
+        self.layouts = [core.refresh_layout(wrappers) for core in cores]
+        self.device = self.layouts[0].parameters[0].device
+        self._draws = Draws(generators_of(state, self.device))
+        self.has_shards = bool(wrappers.sharded)
+        self.team = _one_team(self.layouts)
+        self._communicating = wrappers.communicating()
+        self.trained = {each for layout in self.layouts for each in layout.parameters}
+        self.freezes = len(cores) <= MOST_UPDATERS_TO_FREEZE
+        # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.
+        plain = {each for each in self.trained if self.freezes and not is_shard(each)}
+        self.others = {core: plain.difference(core.layout.parameters) for core in cores}
+
+    def is_current(self) -> bool:
+        return [core.refresh_layout() for core in self._cores] == self.layouts
+
+    def compute(self, loss: Callable[..., Any], arguments: Sequence[Any], precision: Precision) -> Any:
+        """The loss in this precision, or None if it is None on any rank."""
+        with autocast(precision, self.device):
+            if self.team.size == 1:
+                return loss(*arguments)
+            return on_all_or_none(partial(loss, *arguments), self.team, self._communicating)
+
+    def draws(self) -> Draws:
+        """For the generators as they are now: the user may replace one in the Engine's `state`."""
+        if self._state and (generators := generators_of(self._state, self.device)) != self._draws.generators:
+            self._draws = Draws(generators)
+        return self._draws
+
+    def find_unnamed_networks(self) -> None:
+        """A trained network may run by its other methods, unseen. The search is slow, so only microbatches ask."""
+        if self._knows_networks:
+            return
+        self._knows_networks = True
+        if missing := self.trained.difference(*(module.parameters() for module in self._modules.values())):
+            buffer_guard.expect(networks_of(missing))
+
+
+def _one_team(layouts: Sequence[Layout]) -> Team:
+    """The ranks of the wrapped networks, which an Updater with only loose parameters then joins."""
+    teams = [layout.team for layout in layouts if isinstance(layout.team, Ranks)]
+    if len({tuple(team.ranks) for team in teams}) > 1:
+        raise GradtightError("An Engine's networks must be on the same ranks. Give each set of ranks an Engine.")
+    for layout in layouts:
+        if teams and layout.team.size == 1:
+            layout.join(teams[0])
+    return teams[0] if teams else Team()

@@ -1,0 +1,59 @@
+"""The means of what the phases report, over steps and ranks."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gradtight.training.distributed.world import from_all
+
+if TYPE_CHECKING:
+    from gradtight.training.updater.updater import Update
+
+
+class Averages:
+    """Holds values as tensors until they are asked for, so that a step never waits for its device."""
+
+    def __init__(self) -> None:
+        self._unread: defaultdict[str, list[Tensor | float]] = defaultdict(list)
+        self._totals: dict[str, list[float]] = {}
+
+    def add(self, updates: Mapping[str, "Update"]) -> None:
+        for phase, update in updates.items():
+            # A metric may be a view of something that goes on changing; its mean is a copy.
+            metrics = {k: v.float().mean() if isinstance(v, Tensor) else v for k, v in update.metrics.items()}
+            norm = update.grad_norm if update.stepped else None
+            for name, value in {**metrics, **update.terms, "loss": update.loss, "grad_norm": norm}.items():
+                if value is not None:
+                    self._unread[f"{phase}/{name}"].append(value)
+
+    def means(self) -> dict[str, float]:
+        return mean_over_ranks(self.state_dict())
+
+    def clear(self) -> None:
+        self.load_state_dict({})
+
+    def state_dict(self) -> dict[str, list[float]]:
+        """The sum and the count of each name."""
+        for name, values in self._unread.items():
+            total, count = self._totals.get(name, (0.0, 0))
+            # One by one, so that the sum does not depend on when a checkpoint asked for it.
+            for value in values:
+                total += float(value)
+            self._totals[name] = [total, count + len(values)]
+        self._unread.clear()
+        return self._totals
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._unread.clear()
+        self._totals = dict(state)
+
+
+def mean_over_ranks(totals: Mapping[str, list[float]]) -> dict[str, float]:
+    """From each rank's sums and counts. A name need not be on every rank."""
+    by_name = defaultdict(list)
+    for of_rank in from_all(totals):
+        for name, pair in of_rank.items():
+            by_name[name].append(pair)
+    return {name: sum(s for s, _ in pairs) / sum(n for _, n in pairs) for name, pairs in by_name.items()}

@@ -1,0 +1,163 @@
+"""Encoded state back into a running program. No class or function is ever looked up by a name in the file."""
+
+import copy
+from base64 import b64decode
+from collections import deque, namedtuple
+from collections.abc import Callable, Mapping, MutableMapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from gradtight.errors import GradtightError
+from gradtight.training.fit.checkpoints.encoding import COLLECTIONS, is_stateful
+from gradtight.training.fit.checkpoints.tensors import revived, sharded_as_saved, sharded_like
+from gradtight.training.rng import GENERATOR_TYPES, set_state
+
+_DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+    "float": float,
+    "complex": complex,
+    "bytes": b64decode,
+    "path": Path,
+    "dtype": _DTYPES.__getitem__,
+}
+
+
+class Decoder:
+    """Decodes beside `current`, what the program has in the same place: that gives types and sharding.
+
+    Objects and generators are always loaded in place. With `in_place`, so are containers and tensors.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        device: torch.device,
+        mesh: DeviceMesh | None = None,
+        *,
+        in_place: bool = False,
+    ) -> None:
+        self._tensors, self._device, self._mesh, self._in_place = tensors, device, mesh, in_place
+        self._written: set[int] = set()
+
+    def decode(self, saved: Any, current: Any = None, path: str = "") -> Any:
+        if isinstance(saved, list):
+            return self._refill(current, self._items(saved, current, path), list)
+        if not isinstance(saved, dict):
+            return saved
+        match kind := saved.get("$"):
+            case None:
+                return self._mapping(saved, current, path)
+            case "dict":
+                return self._mapping({self.decode(key): item for key, item in saved["items"]}, current, path)
+            case "tensor":
+                return self._tensor(saved, current)
+            case "sparse":
+                return self._sparse(saved)
+            case "array":
+                return self._array(saved, current)
+            case "object" | "generator":
+                return self._load(saved, current, path)
+            case "kept":
+                return current
+        if kind in _FROM_TEXT:
+            return _FROM_TEXT[kind](saved["text"])
+        return self._collection(saved, current, path)
+
+    def _load(self, saved: dict[str, Any], current: Any, path: str) -> Any:
+        # A state dict may hold the object's own containers, which load_state_dict may clear before it reads.
+        fresh = Decoder(self._tensors, self._device, self._mesh)
+        if saved["$"] == "object" and is_stateful(current):
+            current.load_state_dict(fresh.decode(saved["state"], current.state_dict(), path))
+        elif saved["$"] == "generator" and isinstance(current, GENERATOR_TYPES):
+            set_state(current, fresh.decode(saved["state"]))
+        else:
+            raise GradtightError(
+                f"The checkpoint has some {saved['$']}'s state at {path}, where this run has {current!r}. "
+                "Create it before calling fit."
+            )
+        return current
+
+    def _mapping(self, saved: dict[Any, Any], current: Any, path: str) -> Any:
+        if not isinstance(current, MutableMapping):
+            current = {}
+        items = {key: self.decode(item, current.get(key), f"{path}/{key}") for key, item in saved.items()}
+        # A copy keeps the type, a default factory, and the versions that a module's state dict carries.
+        result = current if self._in_place else copy.copy(current)
+        result.clear()
+        for key, item in items.items():
+            result[key] = item
+        return result
+
+    def _items(self, saved: list[Any], current: Any, path: str) -> list[Any]:
+        alike = isinstance(current, list | tuple | deque) and len(current) == len(saved)
+        pairs = zip(saved, current if alike else [None] * len(saved), strict=True)
+        return [self.decode(item, old, f"{path}/{index}") for index, (item, old) in enumerate(pairs)]
+
+    def _collection(self, saved: dict[str, Any], current: Any, path: str) -> Any:
+        items = self._items(saved["items"], current, path)
+        if saved["$"] == "namedtuple":
+            fields = tuple(saved["fields"])
+            return (type(current) if getattr(current, "_fields", None) == fields else _record(fields))(*items)
+        if saved["$"] == "deque":
+            return self._refill(current, deque(items, saved["maxlen"]), deque)
+        return self._refill(current, COLLECTIONS[saved["$"]](items), set)
+
+    def _refill(self, current: Any, items: Any, kind: type[Any]) -> Any:
+        if not (self._in_place and isinstance(current, kind) and isinstance(items, kind)):
+            return items
+        if id(current) in self._written:
+            return items
+        self._written.add(id(current))
+        current.clear()
+        (current.update if kind is set else current.extend)(items)
+        return current
+
+    def _tensor(self, saved: dict[str, Any], current: Any) -> Tensor:
+        tensor = revived(self._tensors[saved["key"]], saved, self._device)
+        if not isinstance(current, Tensor):
+            shards = saved.get("shards", ())
+            if self._mesh is not None and len(shards) == self._mesh.ndim:
+                return sharded_as_saved(tensor, shards, self._mesh)
+            return tensor
+        if torch.nn.parameter.is_lazy(current):
+            return tensor
+        tensor = sharded_like(tensor, current)
+        if current.layout == torch.strided and 0 not in current.stride() and self._claim(current, tensor):
+            current.detach().copy_(tensor)
+            return current
+        return tensor
+
+    def _sparse(self, saved: dict[str, Any]) -> Tensor:
+        indices, values = self.decode(saved["indices"]), self.decode(saved["values"])
+        return torch.sparse_coo_tensor(
+            indices, values, saved["shape"], is_coalesced=saved["coalesced"], check_invariants=True
+        )
+
+    def _array(self, saved: dict[str, Any], current: Any) -> Any:
+        array = np.frombuffer(self._tensors[saved["key"]].numpy().tobytes(), saved["dtype"])
+        if saved["shape"] is None:
+            return array[0]
+        array = array.reshape(saved["shape"]).copy()
+        if isinstance(current, np.ndarray) and current.flags.writeable and self._claim(current, array):
+            current[...] = array
+            return current
+        return array
+
+    def _claim(self, current: Any, value: Any) -> bool:
+        """Whether to write into `current`: once only, since `[zeros] * 8` may have become eight values."""
+        fits = (current.shape, current.dtype) == (value.shape, value.dtype)
+        if not self._in_place or not fits or id(current) in self._written:
+            return False
+        self._written.add(id(current))
+        return True
+
+
+@cache
+def _record(fields: tuple[str, ...]) -> Any:
+    return namedtuple("Record", fields)

@@ -1,0 +1,79 @@
+"""The schedulers that only fit can step: by epoch, and on a plateau."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from gradtight.errors import GradtightError
+from gradtight.training.distributed.world import from_all
+from gradtight.training.fit.data.sources import length_of
+from gradtight.training.fit.log import Row
+
+if TYPE_CHECKING:
+    from gradtight.training.engine.engine import Engine
+    from gradtight.training.updater.updater import Updater
+
+
+class Schedulers:
+    def __init__(self, engine: "Engine", monitor: str | Mapping[str, str] | None) -> None:
+        self._engine = engine
+        self.monitors = {
+            name: monitor.get(name) if isinstance(monitor, Mapping) else monitor for name in self._of("plateau")
+        }
+        # What each plateau scheduler has been shown, so that a changed one can be shown the same.
+        self.observed: dict[str, list[float]] = {}
+
+    def check(self, loader: Any, *, validates: bool) -> None:
+        """Refuse a scheduler that would never be stepped, or not on all ranks at once."""
+        groups = [phase.name for phase in self._engine.phases] + ["val"] * validates
+        for name, key in self.monitors.items():
+            if key is None or not any(key.startswith(f"{group}/") for group in groups):
+                raise GradtightError(
+                    f"Updater {name!r} has a plateau scheduler, and monitor={key!r} names nothing that "
+                    "is logged regularly. Give 'val/NAME' with validate and validate_every, or 'PHASE/NAME'."
+                )
+        if names := list(self._of("epoch")):
+            lengths = from_all(length_of(loader))
+            if len(lengths) > 1 and (None in lengths or len(set(lengths)) > 1):
+                raise GradtightError(
+                    f"Updater {names[0]!r} steps its scheduler by epoch, but the ranks' epochs may end at "
+                    f"different steps (their lengths are {lengths}). Use scheduler_interval='batch'."
+                )
+
+    def end_epoch(self) -> None:
+        for updater in self._of("epoch").values():
+            updater.step_scheduler()
+
+    def observe(self, values: Row) -> None:
+        """Step each plateau scheduler whose monitored value is among these."""
+        for name, key in self.monitors.items():
+            if key is not None and self.finds(key, values):
+                self._engine.updaters[name].step_scheduler(values[key])
+                self.observed.setdefault(name, []).append(values[key])
+
+    def check_names(self, values: Row) -> None:
+        for key in filter(None, self.monitors.values()):
+            self.finds(key, values)
+
+    @staticmethod
+    def finds(key: str, values: Row) -> bool:
+        """Whether `key` is there. If only others of its group are, it is misspelt."""
+        group = key.partition("/")[0]
+        siblings = [name for name in values if name.startswith(f"{group}/")]
+        if siblings and key not in siblings:
+            raise GradtightError(f"monitor={key!r} is not logged. There are: {', '.join(siblings)}.")
+        return bool(siblings)
+
+    def learning_rates(self) -> Row:
+        return {
+            f"{name}/lr/{index}" if index else f"{name}/lr": float(group["lr"])
+            for name, updater in self._engine.updaters.items()
+            for index, group in enumerate(updater.optimizer.param_groups)
+            if group.get("lr") is not None
+        }
+
+    def _of(self, interval: str) -> dict[str, "Updater"]:
+        return {
+            name: updater
+            for name, updater in self._engine.updaters.items()
+            if updater.scheduler is not None and updater.scheduler_interval == interval
+        }

@@ -1,0 +1,110 @@
+"""What an Updater says when its steps are skipped, or some of its parameters never learn."""
+
+import warnings
+from collections.abc import Collection, Sequence
+from typing import Literal
+
+from torch import Tensor
+
+from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.discovery import describe, networks_of
+from gradtight.training.distributed.team import Team
+from gradtight.training.updater import buffer_guard
+
+NonFinite = Literal["skip", "raise", "ignore"]
+
+MOST_SKIPS_IN_A_ROW = 50
+UPDATES_BEFORE_UNREACHED_WARNING = 20
+
+
+class Health:
+    def __init__(self, owner: str, nonfinite: NonFinite) -> None:
+        self._owner, self._nonfinite = owner, nonfinite
+        self.skips = 0
+        self._skipped_loss: Tensor | None = None  # the latest
+        self._mended: list[str] = []  # the buffers that were put back since the last step
+        self._steps_with_mending = 0
+        self._knows_networks = False
+        self.patience = UPDATES_BEFORE_UNREACHED_WARNING
+        self._reached: set[Tensor] = set()
+
+    def stepped(self, parameters: Sequence[Tensor], reached: Collection[Tensor]) -> None:
+        self.skips = 0
+        self._refuse_endless_mending()
+        if not self.patience:
+            return
+        self._reached.update(reached)
+        self.patience -= 1
+        if not self.patience and (idle := [p for p in parameters if p.requires_grad and p not in self._reached]):
+            warnings.warn(
+                f"{self._owner}: no loss has reached {describe(idle)}, so they are not learning. Look for a detach() "
+                "or an unused output; if it is meant, set their requires_grad to False.",
+                GradtightWarning,
+                stacklevel=2,
+            )
+
+    def mended(self, buffers: list[str]) -> None:
+        self._mended = buffers or self._mended
+
+    def skipped(self, loss_scale: float, parameters: Sequence[Tensor]) -> None:
+        """A gradient was not finite. Under a scale above 1 that is a scaler feeling its way, and not worth a word."""
+        self._mended = []
+        self._refuse_unguarded_buffers(parameters)
+        if loss_scale > 1 or self._nonfinite == "ignore":
+            return
+        self.skips += 1
+        advice = "`gradtight audit` can name the operation that makes it."
+        if self._nonfinite == "raise":
+            raise GradtightError(f"{self._owner} has a non-finite gradient (NaN or Inf), and has not stepped. {advice}")
+        if self.skips >= MOST_SKIPS_IN_A_ROW:
+            raise GradtightError(
+                f"{self._owner} has skipped {self.skips} steps in a row for a non-finite gradient. {advice}"
+            )
+        warnings.warn(
+            f"{self._owner} skipped a step: its gradient is non-finite (NaN or Inf).",
+            GradtightWarning,
+            stacklevel=2,
+        )
+
+    def note_skipped_loss(self, loss: Tensor) -> None:
+        self._skipped_loss = loss
+
+    def refuse_if_all_skipped(self, team: Team) -> None:
+        """At the end of a run with no step. A scaler that is still finding its scale will step if the run goes on."""
+        loss = self._skipped_loss
+        if self.skips or any(team.exchange(loss is not None and not loss.isfinite().item())):
+            raise GradtightError(
+                f"{self._owner} has trained nothing: it skipped every step for a non-finite gradient (NaN or Inf). "
+                "`gradtight audit` can name the operation that makes it."
+            )
+        if loss is not None:
+            warnings.warn(
+                f"{self._owner} has not stepped yet: every step overflowed while its loss scale came down. Train for "
+                "longer, or start its GradScaler at a lower scale.",
+                GradtightWarning,
+                stacklevel=2,
+            )
+
+    def _refuse_endless_mending(self) -> None:
+        """Statistics that overflow in every step would stay as they began, however well the weights train."""
+        mended, self._mended = self._mended, []
+        self._steps_with_mending = self._steps_with_mending + 1 if mended else 0
+        if self._steps_with_mending >= MOST_SKIPS_IN_A_ROW:
+            raise GradtightError(
+                f"{self._owner}: {mended[0]} has become NaN or Inf in {self._steps_with_mending} steps in a row and "
+                "was put back each time, so it is not learning. Keep it in 32 bits, or scale its module's input down."
+            )
+
+    def _refuse_unguarded_buffers(self, parameters: Sequence[Tensor]) -> None:
+        """A network that runs only by its other methods has not been seen. The search is slow, so it is made once."""
+        if self._knows_networks:
+            return
+        self._knows_networks = True
+        for module in buffer_guard.expect(networks_of(parameters)):
+            for name, buffer in module.named_buffers(recurse=False):
+                if buffer_guard.is_checkable(buffer) and buffer.isnan().any():
+                    raise GradtightError(
+                        f"{self._owner} skipped a step that has left NaN in {type(module).__name__}.{name}. It cannot "
+                        "be put back, as that module ran without being called. Call it as module(x), or name its "
+                        "network in Engine(modules=...)."
+                    )

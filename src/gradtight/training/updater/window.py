@@ -1,0 +1,109 @@
+"""The gradient that an Updater has gathered since its last step, kept out of everybody's reach."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtight.training.autograd.backward import Gradients
+from gradtight.training.updater.pools import Counts, Pool, Pools, pour
+from gradtight.training.updater.sums import add_into
+
+State = dict[str, Any]
+
+
+class Window:
+    """`grads` and `pools` are this rank's weighted sum over `calls` calls, under a framework's loss scale `scale`."""
+
+    def __init__(self) -> None:
+        self.grads: Gradients = {}
+        self.pools: Pools = {}
+        self.calls = 0
+        self.weight = 0.0
+        self.scale: Tensor | None = None
+
+    def add(self, grads: Gradients, pools: Pools, weight: float, scale: Tensor | None) -> None:
+        if scale is not None:
+            self.rescale(scale)
+        add_into(self.grads, grads)
+        for key, pool in pools.items():
+            pour(self.pools, key, pool)
+        self.calls += 1
+        self.weight += weight
+
+    def so_far(self) -> Gradients:
+        """For callbacks to look at, with each pool weighted as if its count were already whole."""
+        filled = [each for each in (self.grads, *(pool.grads for pool in self.pools.values())) if each]
+        if len(filled) == 1:
+            return filled[0]
+        sums: Gradients = {}
+        for grads in filled:
+            add_into(sums, {parameter: grad.clone() for parameter, grad in grads.items()})
+        return sums
+
+    def rescale(self, scale: Tensor | None) -> None:
+        """Follow a framework's one scaler, which another optimizer's step may have changed."""
+        if self.calls and self.scale is not None and scale is not None:
+            ratio = scale / self.scale
+            for grads in (self.grads, *(pool.grads for pool in self.pools.values())):
+                for grad in grads.values():
+                    grad.mul_(ratio.to(grad.device))
+        self.scale = scale
+
+    def state_dict(self, parameters: Sequence[Tensor]) -> State:
+        def saved(grads: Gradients) -> dict[Any, Tensor]:
+            return {index: grads[each].clone() for index, each in enumerate(parameters) if each in grads}
+
+        return {
+            "calls": self.calls,
+            "weight": self.weight,
+            "scale": None if self.scale is None else self.scale.item(),
+            "grads": saved(self.grads),
+            "pools": _state_of(
+                {key: Pool(pool.counts, saved(pool.grads), pool.unit) for key, pool in self.pools.items()}
+            ),
+        }
+
+    def load_state_dict(self, state: State, parameters: Sequence[Tensor]) -> None:
+        def loaded(grads: dict[Any, Tensor]) -> Gradients:
+            return {parameters[int(index)]: _copy_for(parameters[int(index)], grad) for index, grad in grads.items()}
+
+        self.calls, self.weight = state["calls"], state["weight"]
+        self.scale = None if state["scale"] is None else torch.tensor(state["scale"], device=parameters[0].device)
+        self.grads = loaded(state["grads"])
+        self.pools = {key: Pool(pool.counts, loaded(pool.grads), pool.unit) for key, pool in _pools_in(state).items()}
+
+
+def mean_of_windows(states: Sequence[State]) -> State:
+    """The state that each rank may load in place of these ranks' own, however many ranks there are now."""
+    share = 1 / len(states)
+    grads: Gradients = {}
+    pools: Pools = {}
+    for state in states:
+        add_into(grads, {index: grad.clone() for index, grad in state["grads"].items()})
+        for key, pool in _pools_in(state).items():
+            scaled = {index: grad * share for index, grad in pool.grads.items()}
+            pour(pools, key, Pool(pool.counts.scaled(share, share), scaled, pool.unit))
+    return states[0] | {
+        "weight": sum(state["weight"] for state in states) / len(states),
+        "grads": {index: grad / len(states) for index, grad in grads.items()},
+        "pools": _state_of(pools),
+    }
+
+
+def _state_of(pools: Pools) -> State:
+    return {key: {"counts": asdict(pool.counts), "grads": pool.grads, "unit": pool.unit} for key, pool in pools.items()}
+
+
+def _pools_in(state: State) -> Pools:
+    saved = state.get("pools", {})  # format 1 has none
+    return {key: Pool(Counts(**pool["counts"]), pool["grads"], pool["unit"]) for key, pool in saved.items()}
+
+
+def _copy_for(parameter: Tensor, grad: Tensor) -> Tensor:
+    """A fused optimizer needs a gradient to be laid out as its parameter is, and a file does not keep layouts."""
+    if grad.is_sparse or type(grad) is not type(parameter.data):
+        return grad.to(parameter.device, copy=True)
+    return torch.empty_like(parameter, dtype=grad.dtype).copy_(grad)

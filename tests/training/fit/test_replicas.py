@@ -1,0 +1,118 @@
+import warnings
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch import nn
+from torch.optim.lr_scheduler import StepLR
+
+import gradtight as gt
+from gradtight.training.distributed.world import rank, world_size
+from tests.ranks import on_ranks, outcomes_on_ranks
+from tests.training import runs
+from tests.training.runs import assert_same, batches, everything, fit, gan, hook, line, rows, weights
+
+
+def averaged(out):
+    losses = []
+    engine = gan("ddp", callbacks=[hook("batch_end", lambda e, b, updates: losses.append(updates["g"].loss.item()))])
+    return fit(engine, out, 2, validate=lambda: {"rank": rank()} | ({"last": 7} if rank() else {})), losses
+
+
+def test_metrics_are_averaged_over_ranks_and_written_once(tmp_path):
+    (row, first), (same_row, second) = on_ranks(2, averaged, tmp_path)
+    assert row == same_row == rows(tmp_path)[1]
+    assert [row["step"] for row in rows(tmp_path)] == [0, 2]
+    assert (row["val/rank"], row["val/last"]) == (0.5, 7)
+    assert row["g/loss"] == pytest.approx(sum(first + second) / 4)
+    own = load_file(tmp_path / "checkpoints" / "step-00000002" / "rank-1.safetensors")
+    assert "modules/G/1.running_mean" in own and "state/pool/0" in own
+    assert not any(key.startswith("modules") and "weight" in key and "_u" not in key for key in own)
+
+
+def buffers_agree(wrap, out):
+    def note(when):
+        return hook(when, lambda *_: agreed.setdefault(when, []).append(runs.same_on_all_ranks(norm.running_mean)))
+
+    agreed = {}
+    engine = gan(wrap, callbacks=map(note, ["batch_end", "after_validation", "after_checkpoint", "fit_end"]))
+    norm = next(m for m in engine.modules["G"].modules() if isinstance(m, nn.BatchNorm1d))
+    fit(engine, out, 5, checkpoint_every=3)
+    return {when: set(values) for when, values in agreed.items()}
+
+
+@pytest.mark.parametrize("wrap", ["ddp", "fsdp"])
+def test_buffers_are_synchronised_for_validation_and_checkpoints(tmp_path, wrap):
+    expected = {
+        "batch_end": {False},
+        "after_validation": {True},
+        "after_checkpoint": {True},
+        "fit_end": {True},
+    }
+    assert on_ranks(2, buffers_agree, wrap, tmp_path) == [expected] * 2
+
+
+def in_parts(wrap, out, precision):
+    calm = gan(wrap, precision=precision)
+    fit(calm, None, validate=None, validate_every=None)
+    expected = everything(calm)
+    for start, steps in enumerate((1, 7, 14)):
+        engine = gan(wrap, precision=precision, start=start)
+        fit(engine, out, steps)
+    assert_same(everything(engine), expected)
+
+
+@pytest.mark.parametrize(("ranks", "wrap", "precision"), [(3, "ddp", "32"), (3, "fsdp", "32"), (2, "ddp", "fp16")])
+def test_neither_validating_nor_stopping_changes_a_run(tmp_path, ranks, wrap, precision):
+    on_ranks(ranks, in_parts, wrap, tmp_path, precision)
+
+
+def joined_batches(wrap, out, steps):
+    """A run whose result does not depend on the number of ranks."""
+    torch.manual_seed(0)
+    net = runs.wrapped(nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 1)), wrap)
+    updater = gt.Updater(torch.optim.Adam(net.parameters(), 0.05), accumulate=3)
+    phase = gt.Phase("p", updater, lambda batch, *_: (net(batch) - 1).square().mean())
+    engine = gt.Engine([phase], modules={"net": net}, callbacks=[gt.EMA(net, 0.5)])
+    loader = [batch.chunk(world_size())[rank()] for batch in torch.randn(5, 6, 3)]
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        engine.fit(loader, steps=steps, out=out, progress=False)
+    averages = [runs.whole(value) for value in engine.callbacks[0].state_dict().values()]
+    return weights(engine) + averages, [str(w.message) for w in said if w.category is gt.GradtightWarning]
+
+
+def test_a_run_moves_between_numbers_of_ranks_and_kinds_of_replica(tmp_path):
+    stages = [(2, "ddp", 4), (3, "fsdp", 8), (2, "fsdp", 10), (1, None, 13), (2, "fsdp", 17), (2, "ddp", 19)]
+    for (before, _, _), (ranks, wrap, steps) in zip([stages[0], *stages], stages, strict=False):
+        (actual, said), *_ = on_ranks(ranks, joined_batches, wrap, tmp_path, steps)
+        torch.testing.assert_close(actual, joined_batches(None, None, steps)[0])
+        assert ["no longer exact" in message for message in said] == [True] * (ranks != before)
+
+
+def first_draws(out, steps):
+    draws = []
+    own = torch.Generator().manual_seed(rank())
+    note = hook("batch_start", lambda *_: draws.extend([runs.noise(), torch.rand((), generator=own).item()]))
+    engine = line(state={"own": own}, callbacks=[note])
+    runs.seed(rank())
+    engine.fit(batches(), steps=steps, out=out, progress=False)
+    return draws
+
+
+def test_new_ranks_repeat_nobodys_random_numbers(tmp_path):
+    draws = on_ranks(1, first_draws, tmp_path, 2) + on_ranks(3, first_draws, tmp_path, 4)
+    assert len({number for of_rank in draws for number in of_rank}) == 16
+
+
+def uneven_epochs():
+    line(schedule=lambda opt: StepLR(opt, 1), scheduler_interval="epoch").fit(batches(2 + rank()), steps=4)
+
+
+def unsavable_on_one_rank(out):
+    line(state={"thing": object() if rank() else 1}).fit(batches(), steps=1, out=out)
+
+
+def test_a_refusal_reaches_all_ranks(tmp_path):
+    assert all("lengths are [2, 3]" in outcome.error for outcome in outcomes_on_ranks(2, uneven_epochs))
+    assert all("state/thing" in outcome.error for outcome in outcomes_on_ranks(2, unsavable_on_one_rank, tmp_path))
