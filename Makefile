@@ -3,7 +3,7 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-bench
 
 # One thread: at this size a second gains little, and on a busy machine it costs a lot.
 demo: .venv/recipes.stamp
@@ -22,6 +22,9 @@ lint: .venv/dev.stamp
 
 bench: .venv/dev.stamp
 	$(BIN)/python -m benchmarks $(ARGS)
+
+test-bench: .venv/dev.stamp
+	$(BIN)/pytest -q -n auto --maxprocesses 8 benchmarks/tests
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -99,11 +99,11 @@ class _Runner:
             raise self._failure(self.process.communicate()[0]) from None
 
     def finish(self, faulty: bool) -> Run:
-        before = _children_seconds()
+        before = children_seconds()
         output, _ = self.process.communicate()
         if self.process.returncode and not faulty:
             raise self._failure(output)
-        return Run(**self.news, command_seconds=_children_seconds() - before)
+        return Run(**self.news, command_seconds=children_seconds() - before)
 
     def _failure(self, output: str) -> SystemExit:
         self.errors.seek(0)
@@ -129,6 +129,6 @@ def _started(contender: Contender, **plan: Any) -> Iterator[_Runner]:
         yield _Runner(process, errors)
 
 
-def _children_seconds() -> float:
+def children_seconds() -> float:
     times = os.times()
     return times.children_user + times.children_system

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.results import Result
-from benchmarks.sections import audit, commands, loops, recipe
+from benchmarks.sections import audit, commands, fixed_costs, loops, recipe
 
 SECTIONS: dict[str, Callable[[str], Result]] = {
     "hifigan": loops.hifigan,
@@ -17,5 +17,8 @@ SECTIONS: dict[str, Callable[[str], Result]] = {
     "audit-memory": audit.memory,
     "audit-growth": audit.growth,
     "record": commands.record,
+    "diff": fixed_costs.diff,
+    "fit": fixed_costs.fit,
+    "pytest": fixed_costs.pytest_plugin,
     "help": commands.help_imports,
 }
