@@ -10,8 +10,8 @@ if TYPE_CHECKING:
     from gradtight.training.distributed.gather import gather
     from gradtight.training.engine.callbacks import Callback
     from gradtight.training.engine.ema import EMA
-    from gradtight.training.engine.engine import Engine
     from gradtight.training.engine.phase import Phase
+    from gradtight.training.fit.engine import Engine
     from gradtight.training.updater.core import Update
     from gradtight.training.updater.loss import Loss
     from gradtight.training.updater.updater import Updater, minimize
@@ -35,7 +35,7 @@ __all__ = [
 _MODULES = {
     "Callback": "training.engine.callbacks",
     "EMA": "training.engine.ema",
-    "Engine": "training.engine.engine",
+    "Engine": "training.fit.engine",
     "Loss": "training.updater.loss",
     "Phase": "training.engine.phase",
     "Update": "training.updater.core",

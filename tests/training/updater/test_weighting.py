@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 import gradtight as gt
-from gradtight.training.updater.window import mean_of_windows
+from gradtight.training.updater.accumulation_buffer import mean_of_windows
 
 ce = functional.cross_entropy
 CLASS_WEIGHTS = torch.tensor([0.2, 1.0, 4.0])

@@ -33,3 +33,12 @@ def mixing_shards_and_tensors(tensors: Iterable[Tensor]) -> AbstractContextManag
     from torch.distributed.tensor.experimental import implicit_replication
 
     return implicit_replication()
+
+
+def sharded_like(tensor: Tensor, model: Any) -> Tensor:
+    """This rank's part of a whole tensor, if `model` is a sharded one of its shape."""
+    if not is_shard(model) or type(tensor) is not Tensor or tensor.shape != model.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)

@@ -18,7 +18,7 @@ from gradtight.training.distributed.dtensors import is_shard, whole
 from gradtight.training.distributed.fsdp import Sharded
 from gradtight.training.distributed.team import Ranks, Team
 from gradtight.training.distributed.wrappers import Wrappers
-from gradtight.training.updater.sums import add_into
+from gradtight.training.gradients import add_into
 
 
 class Layout:

@@ -10,19 +10,19 @@ import torch
 from gradtight._torch.pytree import copy_nest
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.steps import now
-from gradtight.training.engine.buffers import PartBuffers
 from gradtight.training.engine.closure import Closure
 from gradtight.training.engine.frozen import Frozen, thawing_on_error
-from gradtight.training.engine.kept import Kept
-from gradtight.training.engine.microbatches import Parts
+from gradtight.training.engine.microbatches.buffers import PartBuffers
+from gradtight.training.engine.microbatches.cutting import Parts
+from gradtight.training.engine.microbatches.kept import Kept
+from gradtight.training.engine.microbatches.stashes import Stashes
 from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import Precision, autocast, widened
 from gradtight.training.engine.setup import Setup
 from gradtight.training.engine.shared import SharedForward
-from gradtight.training.engine.stashes import Stashes
+from gradtight.training.updater.accumulator import Lone, Tally
 from gradtight.training.updater.core import Core, Update
 from gradtight.training.updater.stepper import Notify
-from gradtight.training.updater.tally import Lone, Tally
 
 
 class BatchRun:

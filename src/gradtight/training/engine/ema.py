@@ -2,19 +2,16 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from gradtight._torch.unwrapping import plain_names, reshard
 from gradtight.errors import GradtightError
+from gradtight.training.distributed.dtensors import sharded_like
 from gradtight.training.engine.callbacks import Callback
-from gradtight.training.fit.checkpoints.tensors import sharded_like
-
-if TYPE_CHECKING:
-    from gradtight.training.engine.engine import Engine
-    from gradtight.training.engine.phase import Phase
+from gradtight.training.engine.phase import Phase
 
 
 class EMA(Callback):
@@ -65,17 +62,17 @@ class EMA(Callback):
         for name, average in self._averages.items():
             average.copy_(sharded_like(state[name], average))
 
-    def fit_start(self, engine: "Engine") -> None:
+    def fit_start(self, engine: Any) -> None:
         self.batch_start(engine, None)
 
-    def batch_start(self, engine: "Engine", batch: Any) -> None:
+    def batch_start(self, engine: Any, batch: Any) -> None:
         # Since construction the module may have been moved, loaded, sharded or given rank 0's weights.
         if self._started:
             self._follow()
         else:
             self._start()
 
-    def after_step(self, engine: "Engine", phase: "Phase") -> None:
+    def after_step(self, engine: Any, phase: Phase) -> None:
         self._average([self._names[each] for each in phase.updater.parameters() if each in self._names])
 
     def _start(self) -> None:

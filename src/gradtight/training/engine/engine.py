@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,18 +13,17 @@ from gradtight.errors import GradtightError
 from gradtight.training import options
 from gradtight.training.engine.batch_run import BatchRun
 from gradtight.training.engine.callbacks import Callback
-from gradtight.training.engine.microbatches import Split, cut
+from gradtight.training.engine.microbatches.cutting import Split, cut
 from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import Precision, autocast
 from gradtight.training.engine.setup import Setup
-from gradtight.training.fit.fit import fit
 from gradtight.training.updater import buffer_guard
 from gradtight.training.updater.core import Update
 from gradtight.training.updater.labels import is_profiling
 from gradtight.training.updater.updater import Updater
 
 
-class Engine:
+class BaseEngine:
     """Runs `phases` on each batch. `engine.step(batch)` equals this, without the work that no phase uses:
 
         outputs = forward(batch)
@@ -68,7 +66,7 @@ class Engine:
         self.state = {} if state is None else state
         self.callbacks = list(callbacks)
         self.step_count = 0
-        self._forward, self._split = forward, split
+        self.forward, self._split = forward, split
         self._setup: Setup | None = None
         self._lists: dict[int, bool] = {}
         self._was_declined = False  # a loss has returned None
@@ -81,14 +79,14 @@ class Engine:
     def step(self, batch: Any) -> dict[str, Update]:
         """Run the phases that are due, and return the updates of those that ran."""
         setup = self._current_setup()
-        self._notify("batch_start", (batch,))
+        self.notify("batch_start", batch)
         buffer_guard.begin()
         due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
         run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.team, self._lists), due)
         updates = {}
         for position, phase in enumerate(due):
             if phase.when is None or all(setup.team.exchange(bool(phase.when(self.step_count)))):
-                notify = partial(self._notify, arguments=(phase,)) if self.callbacks else None
+                notify = (lambda event, phase=phase: self.notify(event, phase)) if self.callbacks else None
                 if is_profiling():
                     with torch.profiler.record_function(f"gradtight::{phase.name}"):
                         update = run.run(position, notify)
@@ -102,16 +100,14 @@ class Engine:
                         phase.updater._core.stepper.health.note_skipped_loss(update.loss)
         self._move_batch_schedulers(updates)
         self.step_count += 1
-        self._notify("batch_end", (batch, updates))
+        self.notify("batch_end", batch, updates)
         return updates
-
-    fit = fit
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The Engine's precision, for validation and sampling."""
         return autocast(self.precision, self.phases[0].updater.parameters()[0].device)
 
-    def _refuse_if_untrained(self) -> None:
+    def refuse_if_untrained(self) -> None:
         """For the end of a run that was too short for an Updater to give up by itself."""
         cores = [updater._core for updater in self.updaters.values()]
         for core in cores:
@@ -123,10 +119,10 @@ class Engine:
     def _current_setup(self) -> Setup:
         if self._setup is None or not self._setup.is_current():
             cores = [updater._core for updater in self.updaters.values()]
-            self._setup = Setup(cores, self._forward, self.precision, self.modules, self.state)
+            self._setup = Setup(cores, self.forward, self.precision, self.modules, self.state)
         return self._setup
 
-    def _notify(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def notify(self, event: str, *arguments: Any) -> None:
         for callback in self.callbacks:
             getattr(callback, event)(self, *arguments)
 

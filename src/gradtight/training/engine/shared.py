@@ -16,7 +16,7 @@ from gradtight.errors import GradtightError
 from gradtight.training import buffers, calls
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.staleness import weights_crossed
-from gradtight.training.engine.buffers import ModuleState, PartBuffers
+from gradtight.training.engine.microbatches.buffers import ModuleState, PartBuffers
 from gradtight.training.engine.replay import as_at_first, refuse_link, swapped
 from gradtight.training.engine.setup import Setup
 from gradtight.training.rng import preserved, set_states

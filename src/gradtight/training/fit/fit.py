@@ -15,11 +15,11 @@ from gradtight.training.fit.registry import Inventory
 from gradtight.training.fit.run import Run
 
 if TYPE_CHECKING:
-    from gradtight.training.engine.engine import Engine
+    from gradtight.training.engine.engine import BaseEngine
 
 
 def fit(
-    engine: "Engine",
+    engine: "BaseEngine",
     loader: Iterable[Any],
     *,
     steps: int,

@@ -11,13 +11,13 @@ from gradtight.training.fit.registry import Inventory
 from gradtight.training.rng import generators_of
 
 if TYPE_CHECKING:
-    from gradtight.training.engine.engine import Engine
+    from gradtight.training.engine.engine import BaseEngine
 
-_MEMORIES: "WeakKeyDictionary[Engine, Memory]" = WeakKeyDictionary()
+_MEMORIES: "WeakKeyDictionary[BaseEngine, Memory]" = WeakKeyDictionary()
 
 
 class Memory:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "BaseEngine") -> None:
         self.settings = Settings(engine)
         self.has_run = False
         # The digest of the checkpoint that the Engine last wrote or was loaded from.
@@ -40,7 +40,7 @@ class Memory:
         return Batches(loader, generators_of(held.engine.state, held.device))
 
     @contextmanager
-    def running(self, engine: "Engine") -> Iterator[None]:
+    def running(self, engine: "BaseEngine") -> Iterator[None]:
         self.has_run, self._rested, self.broken_at = True, None, None
         try:
             yield
@@ -48,12 +48,12 @@ class Memory:
             if self._rested is None:
                 self.broken_at = engine.step_count
 
-    def rest(self, engine: "Engine", batches: Batches) -> None:
+    def rest(self, engine: "BaseEngine", batches: Batches) -> None:
         """Training ends between two steps."""
         self._rested = engine.step_count, batches
 
 
-def memory_of(engine: "Engine") -> Memory:
+def memory_of(engine: "BaseEngine") -> Memory:
     """After a fit that was refused, the settings are read again: the user may have undone a change."""
     if engine not in _MEMORIES or not _MEMORIES[engine].has_run:
         _MEMORIES[engine] = Memory(engine)

@@ -11,13 +11,13 @@ from gradtight.training.discovery import networks_of
 from gradtight.training.fit.checkpoints.encoding import is_stateful
 
 if TYPE_CHECKING:
-    from gradtight.training.engine.engine import Engine
+    from gradtight.training.engine.engine import BaseEngine
 
 
 class Inventory:
     """`modules` includes trained networks that the user did not name, lest their buffers be lost."""
 
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "BaseEngine") -> None:
         self.engine = engine
         self.parameters = [p for updater in engine.updaters.values() for p in updater.parameters()]
         self.device = self.parameters[0].device

@@ -59,7 +59,7 @@ class Run:
             if self._alarms.signal and not self._alarms.is_only_a_notice(self._alarms.signal):
                 self._progress.say(f"Stopped by a signal. Step {self._engine.step_count} is saved.")
             else:
-                self._engine._refuse_if_untrained()
+                self._engine.refuse_if_untrained()
                 share_buffers(self._modules)
                 with preserved(self._batches.generators):
                     self._fire("fit_end")
@@ -208,7 +208,7 @@ class Run:
         return every is not None and self._engine.step_count % every == 0
 
     def _fire(self, hook: str, *arguments: Any) -> None:
-        self._engine._notify(hook, arguments)
+        self._engine.notify(hook, *arguments)
 
 
 def _as_totals(result: Any) -> dict[str, list[float]]:

@@ -9,12 +9,12 @@ from gradtight.training.fit.data.sources import length_of
 from gradtight.training.fit.log import Row
 
 if TYPE_CHECKING:
-    from gradtight.training.engine.engine import Engine
+    from gradtight.training.engine.engine import BaseEngine
     from gradtight.training.updater.updater import Updater
 
 
 class Schedulers:
-    def __init__(self, engine: "Engine", monitor: str | Mapping[str, str] | None) -> None:
+    def __init__(self, engine: "BaseEngine", monitor: str | Mapping[str, str] | None) -> None:
         self._engine = engine
         self.monitors = {
             name: monitor.get(name) if isinstance(monitor, Mapping) else monitor for name in self._of("plateau")

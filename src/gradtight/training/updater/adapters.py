@@ -16,7 +16,6 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.backward import run_backward
 from gradtight.training.discovery import instances_of
 from gradtight.training.distributed.dtensors import mixing_shards_and_tensors
 from gradtight.training.updater import labels
@@ -67,7 +66,8 @@ class Host:
         return nullcontext()
 
     def backward(self, loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
-        run_backward(loss if self.scaler is None else self.scaler.scale(loss), inputs, retain_graph)
+        scaled = loss if self.scaler is None else self.scaler.scale(loss)
+        torch.autograd.backward(scaled, inputs=inputs, retain_graph=retain_graph)
 
     def unscale(self, parameters: Sequence[Tensor]) -> Tensor | None:
         """Unscale the gradients if that is our part, and return the scale that is left on them."""

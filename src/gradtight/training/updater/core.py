@@ -16,15 +16,15 @@ from gradtight.training.autograd.graph import Graph, Node
 from gradtight.training.autograd.steps import note_driven
 from gradtight.training.distributed.layout import Layout
 from gradtight.training.distributed.wrappers import Wrappers
+from gradtight.training.gradients import multiply
+from gradtight.training.updater.accumulation_buffer import Window
+from gradtight.training.updater.accumulator import Lone, Tally
 from gradtight.training.updater.adapters import scaling_host_of
 from gradtight.training.updater.figures import Figures
 from gradtight.training.updater.loss import AnyLoss, unpacked
 from gradtight.training.updater.pools import settle
 from gradtight.training.updater.stepper import Notify, Showing, Stepper
 from gradtight.training.updater.strays import UPDATES_BETWEEN_LOOKS, Strays
-from gradtight.training.updater.sums import multiply
-from gradtight.training.updater.tally import Lone, Tally
-from gradtight.training.updater.window import Window
 
 Interval = Literal["update", "batch", "epoch", "plateau"]
 

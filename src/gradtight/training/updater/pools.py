@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.distributed.team import Team
-from gradtight.training.updater.sums import add_into, multiply
+from gradtight.training.gradients import add_into, multiply
 
 
 @dataclass

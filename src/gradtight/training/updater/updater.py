@@ -67,7 +67,7 @@ class Updater:
         host = host_of(optimizer, owner)
         if scaler is not None:
             host.adopt(scaler)
-        self.name = name
+        self.name, self.clip_norm, self.clip_value, self.nonfinite = name, clip_norm, clip_value, nonfinite
         self._core = Core(Stepper(host, clip_norm, clip_value, nonfinite), accumulate, scheduler, scheduler_interval)
         if self._core.needs_closure and (accumulate > 1 or clip_norm or clip_value):
             raise GradtightError(
@@ -78,6 +78,14 @@ class Updater:
     @property
     def optimizer(self) -> Any:
         return self._core.host.optimizer
+
+    @property
+    def inner_optimizer(self) -> Any:
+        return self._core.host.inner
+
+    @property
+    def updates(self) -> int:
+        return self._core.updates
 
     @property
     def scaler(self) -> GradScaler | None:

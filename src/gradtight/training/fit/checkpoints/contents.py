@@ -9,10 +9,10 @@ from torch.distributed.tensor import DTensor
 
 from gradtight._torch.unwrapping import plain_names
 from gradtight.errors import GradtightError
+from gradtight.training.distributed.dtensors import sharded_like
 from gradtight.training.fit.checkpoints.decoding import Decoder
-from gradtight.training.fit.checkpoints.tensors import sharded_like
 from gradtight.training.fit.registry import Inventory
-from gradtight.training.updater.window import mean_of_windows
+from gradtight.training.updater.accumulation_buffer import mean_of_windows
 
 if TYPE_CHECKING:
     from gradtight.training.updater.updater import Updater

@@ -14,8 +14,9 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradtight.errors import GradtightError
+from gradtight.training.distributed.dtensors import sharded_like
 from gradtight.training.fit.checkpoints.encoding import COLLECTIONS, is_stateful
-from gradtight.training.fit.checkpoints.tensors import revived, sharded_as_saved, sharded_like
+from gradtight.training.fit.checkpoints.tensors import revived, sharded_as_saved
 from gradtight.training.rng import GENERATOR_TYPES, set_state
 
 _DTYPES = {str(value): value for value in vars(torch).values() if isinstance(value, torch.dtype)}

@@ -17,7 +17,7 @@ from gradtight.training.fit.checkpoints.identity import differences
 from gradtight.training.rng import global_generators, preserved
 
 if TYPE_CHECKING:
-    from gradtight.training.engine.engine import Engine
+    from gradtight.training.engine.engine import BaseEngine
     from gradtight.training.updater.updater import Updater
 
 # A schedule that is a function is known by its values: at each early step, then at steps 0.2% apart up to 10 million.
@@ -27,7 +27,7 @@ _DEEPEST = 8
 
 
 class Settings:
-    def __init__(self, engine: "Engine") -> None:
+    def __init__(self, engine: "BaseEngine") -> None:
         self.groups = {name: groups_of(updater) for name, updater in engine.updaters.items()}
         self.scheduler_states = {
             name: copy.deepcopy(updater.scheduler.state_dict())
@@ -94,7 +94,7 @@ def shared_differences(before: Any, now: Any, path: str) -> list[str]:
     return [each for key, old, new in pairs for each in shared_differences(old, new, f"{path}.{key}")]
 
 
-def _general(engine: "Engine") -> Any:
+def _general(engine: "BaseEngine") -> Any:
     averages = [callback.decay for callback in engine.callbacks if isinstance(callback, EMA)]
     return plain(
         {
@@ -111,12 +111,12 @@ def _general(engine: "Engine") -> Any:
 
 
 def _updater(updater: "Updater") -> dict[str, Any]:
-    stepper, scaler = updater._core.stepper, updater.scaler
+    scaler = updater.scaler
     return {
         "accumulate": updater.accumulate,
-        "clip_norm": stepper.clip_norm,
-        "clip_value": stepper.clip_value,
-        "nonfinite": stepper.health._nonfinite,
+        "clip_norm": updater.clip_norm,
+        "clip_value": updater.clip_value,
+        "nonfinite": updater.nonfinite,
         "scheduler_interval": updater.scheduler_interval,
         "scaler": scaler and [scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()],
     }

@@ -50,13 +50,6 @@ def sharded_as_saved(tensor: Tensor, shards: list[int | None], mesh: DeviceMesh)
     return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
 
 
-def sharded_like(tensor: Tensor, model: Tensor) -> Tensor:
-    """This rank's part of a whole tensor, if `model` is a sharded one of its shape."""
-    if isinstance(model, DTensor) and type(tensor) is Tensor and tensor.shape == model.shape:
-        return distribute_tensor(tensor, model.device_mesh, model.placements, src_data_rank=None)
-    return tensor
-
-
 def bytes_of(tensor: Tensor) -> memoryview:
     flat = tensor.detach().cpu().resolve_conj().resolve_neg().flatten()
     if flat.stride(0) != 1:

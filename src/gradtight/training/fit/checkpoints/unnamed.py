@@ -121,11 +121,11 @@ class Unnamed:
                 updater,
                 updater.scaler,
                 updater.optimizer,
-                updater._core.host.inner,
+                updater.inner_optimizer,
                 *_schedulers(updater.scheduler),
             ]
         roots: dict[str, Any] = {f"phases.{phase.name}": phase.loss for phase in engine.phases}
-        roots["forward"] = engine._forward
+        roots["forward"] = engine.forward
         roots |= {f"phases.{phase.name}.when": phase.when for phase in engine.phases}
         things, holders = reachable(roots, known)
         known += [*holders.values()]

@@ -13,7 +13,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from gradtight.errors import GradtightError
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
-from gradtight.training.engine.joined import Call, call_joined
+from gradtight.training.engine.microbatches.joined import Call, call_joined
 from gradtight.training.engine.setup import Setup
 from gradtight.training.rng import preserved
 from gradtight.training.updater.buffer_guard import unseen_modules

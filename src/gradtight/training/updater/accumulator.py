@@ -11,12 +11,12 @@ from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients, explain, gradients
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.distributed.layout import Layout
+from gradtight.training.gradients import add_into, multiply
 from gradtight.training.updater.adapters import Host
 from gradtight.training.updater.figures import Figures, Share, figures_of, mean_metrics, mean_terms, shares_of
 from gradtight.training.updater.groups import MEANS, SUMS, Context, Groups
 from gradtight.training.updater.loss import AnyLoss, total, unpacked
 from gradtight.training.updater.pools import Pool, Pools, joined, pour, settle
-from gradtight.training.updater.sums import add_into, multiply
 
 _AS_IT_IS = nullcontext()
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradtight.training.autograd.backward import Gradients
+from gradtight.training.gradients import add_into
 from gradtight.training.updater.pools import Counts, Pool, Pools, pour
-from gradtight.training.updater.sums import add_into
 
 State = dict[str, Any]
 

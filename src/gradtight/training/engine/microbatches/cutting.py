@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gradtight._torch.pytree import tensors_in
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.team import Team
-from gradtight.training.engine.rows import Rows
+from gradtight.training.engine.microbatches.rows import Rows
 
 Split = Callable[[Any, int], Sequence[Any]]
 

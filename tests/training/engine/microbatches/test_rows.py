@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import gradtight as gt
-from gradtight.training.engine.rows import Rows
+from gradtight.training.engine.microbatches.rows import Rows
 
 X = torch.arange(4.0)[:, None]
 
