@@ -5,12 +5,17 @@ torch's pytree leaves out dataclasses and other objects that users have not regi
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterable, Mapping, MutableMapping
+from itertools import islice
 from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 from torch.distributions import Distribution
+
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+# A longer list that starts with a number is data, as in `torch.tensor([...])`, and is not searched.
+_LONGEST_MIXED_LIST = 16
 
 
 def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool], *within: int) -> Any:
@@ -62,6 +67,31 @@ def tensors_in(nest: Any) -> list[Tensor]:
 
     map_tensors(note, nest)
     return found
+
+
+def tensors_near_top(nest: Any, depth: int, most: int | None = None) -> list[Tensor]:
+    """A bounded search of a watched program's arguments, which copies nothing and opens no ordinary object.
+
+    It goes `depth` containers deep, and looks at the first `most` items of each.
+    """
+    if isinstance(nest, Tensor):
+        return [nest]
+    found: list[Tensor] = []
+    if depth:
+        for item in islice(_items(nest), most):
+            if type(item) not in _SCALARS:
+                found += tensors_near_top(item, depth - 1, most)
+    return found
+
+
+def _items(nest: Any) -> Iterable[Any]:
+    if isinstance(nest, list | tuple):
+        return () if len(nest) > _LONGEST_MIXED_LIST and type(nest[0]) in (int, float, bool) else nest
+    if isinstance(nest, Mapping):
+        return nest.values()
+    if dataclasses.is_dataclass(nest):
+        return [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
+    return ()
 
 
 def _holds_outputs(item: object) -> bool:

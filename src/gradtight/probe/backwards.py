@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from gradtight._torch.node_kinds import is_linear
+from gradtight._torch.nodes import Node, input_nodes
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.nodes import Node, edges, is_linear
 from gradtight.probe.sites import Site, call_site
 
 Derivative = Callable[[Sequence[Any], Any], object]
@@ -113,7 +114,7 @@ def scales_of(root: Node) -> set[float]:
         if entry not in seen:
             seen.add(entry)
             if is_linear(node):
-                pending += [(child, scale * node.metadata.get(_SCALE, 1.0)) for child in edges(node)]
+                pending += [(child, scale * node.metadata.get(_SCALE, 1.0)) for child in input_nodes(node)]
             else:
                 found.add(scale)
     return found

@@ -10,7 +10,8 @@ from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.nn import utils
 
-from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight._torch.compiler import uncompiled
+from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
 
 

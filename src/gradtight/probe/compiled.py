@@ -3,7 +3,8 @@
 from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight._torch.compiler import uncompiled
+from gradtight.probe.hooks import Hooks
 
 
 class CompiledSteps:

@@ -12,7 +12,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from gradtight.probe.nodes import SUMS, edges, is_linear, operation
+from gradtight._torch.node_kinds import SUMS, is_linear, operation
+from gradtight._torch.nodes import input_nodes
 from gradtight.probe.sites import author_of, frames
 from gradtight.probe.steps import inner_optimizers
 
@@ -67,8 +68,8 @@ class Names:
         node: Any = loss.grad_fn
         # Private: a node's number, which lasts where its Python object does not.
         while node is not None and node._sequence_nr() not in self._losses:
-            is_scaling = is_linear(node) and operation(node) not in SUMS and len(edges(node)) == 1
-            node = edges(node)[0] if is_scaling else None
+            is_scaling = is_linear(node) and operation(node) not in SUMS and len(input_nodes(node)) == 1
+            node = input_nodes(node)[0] if is_scaling else None
         return None if node is None else self._losses[node._sequence_nr()]
 
     def _search(self, level: list[tuple[str, Any]], private: bool) -> None:

@@ -11,7 +11,8 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight._torch.compiler import uncompiled
+from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site, frames
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

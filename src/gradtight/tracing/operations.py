@@ -11,7 +11,8 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight._torch.compiler import uncompiled
+from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Line, call_site
 
 Seen = Callable[[str, Sequence[Any], dict[str, Any], Any], object]

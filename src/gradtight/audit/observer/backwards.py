@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable
 
+from gradtight._torch.node_kinds import label
+from gradtight._torch.nodes import Node, backward_code, function_of
 from gradtight.audit.events import Backward, Culprit, Event, Graph, Sketch
 from gradtight.audit.observer.gradients import Gradients, gradient_of
 from gradtight.audit.observer.graph_changes import Shapes
@@ -14,7 +16,6 @@ from gradtight.audit.observer.trace.graph import Walk
 from gradtight.audit.observer.trace.reach import inputs_first
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.nodes import Node, backward_code, function_of, label
 from gradtight.probe.sites import Site
 from gradtight.probe.values import is_finite, sample
 

@@ -9,11 +9,12 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from gradtight._torch.compiler import uncompiled
 from gradtight.audit.events import Assign, Clear, Clip, Event, Param, Params, Read, Rescale
 from gradtight.audit.observer.gradient_reads import Peek, peek
 from gradtight.audit.observer.registry import Registry, Slot, params_of
 from gradtight.audit.observer.set_aside import Aside
-from gradtight.probe.hooks import Hooks, uncompiled
+from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import extremes
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtight._torch.node_kinds import is_custom, label, operation
+from gradtight._torch.nodes import Node
 from gradtight.audit.events import Culprit
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.nodes import Node, is_custom, label, operation
 from gradtight.probe.sites import Site
 from gradtight.probe.values import dense
 

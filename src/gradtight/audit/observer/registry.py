@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradtight._torch.nodes import backward_code
 from gradtight.audit.events import Event, Gone, Opt, Param, Params
 from gradtight.audit.observer.origins import Origins
 from gradtight.probe.names import Names
-from gradtight.probe.nodes import backward_code
 from gradtight.probe.sites import Site
 from gradtight.probe.steps import inner_optimizers
 from gradtight.probe.values import looks_designed

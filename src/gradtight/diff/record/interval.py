@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtight._torch.autograd import is_in_backward, is_transformed
 from gradtight.diff.format.steps import Adjustment, Backward, Input, Line
 from gradtight.diff.record.optimizers import gradient_of
 from gradtight.diff.record.sketching import fingerprints, sample_hash
 from gradtight.probe.backwards import BackwardCall
-from gradtight.probe.calls import is_recomputed, is_transformed
 from gradtight.probe.clips import ClipCall
 from gradtight.probe.names import Names
 from gradtight.probe.sites import Site, call_site
@@ -51,7 +51,7 @@ class Window:
         self._counts.clear()
 
     def called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if is_recomputed() or next(module.parameters(), None) is None:
+        if is_in_backward() or next(module.parameters(), None) is None:
             return
         tracked = torch.is_grad_enabled()
         if is_transformed():

@@ -8,22 +8,12 @@ from operator import or_
 
 from torch import Tensor, nn
 
+from gradtight._torch.node_kinds import SUMS, is_layer, is_linear, operation
+from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar, saved_tensors
 from gradtight.audit.events import Cut, Graph, Opt
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
 from gradtight.audit.observer.trace.reach import inputs_first, own_bits
-from gradtight.probe.nodes import (
-    SITE,
-    SUMS,
-    TAPPED,
-    Node,
-    edges,
-    is_layer,
-    is_leaf,
-    is_linear,
-    is_scalar,
-    operation,
-    saved,
-)
+from gradtight.probe.nodes import SITE, TAPPED
 from gradtight.probe.sites import Site
 
 _WALKED = "gradtight.walked"
@@ -205,7 +195,7 @@ def _weighs_elements(node: Node) -> bool:
     """As in p * (log p - log q), or by a weight of 0: what is inside is no longer a term of its own."""
     if operation(node) not in ("Mul", "Div"):
         return False
-    return any(factor.numel() != 1 or not factor.any() for factor in saved(node).values())
+    return any(factor.numel() != 1 or not factor.any() for factor in saved_tensors(node).values())
 
 
 def _is_comparing(node: Node) -> bool:
@@ -215,7 +205,7 @@ def _is_comparing(node: Node) -> bool:
         return False
     given = [child for child, _ in node.next_functions]
     # A mask, a weight, an epsilon and arithmetic on the finished distance bring in constants too.
-    return None not in given or name in ("Mul", "Div", "Add", "Where") or all(map(is_scalar, edges(node)))
+    return None not in given or name in ("Mul", "Div", "Add", "Where") or all(map(is_scalar, input_nodes(node)))
 
 
 def _is_tapped(node: Node) -> bool:
@@ -233,7 +223,7 @@ def _multiplications(node: Node) -> float:
     shape = node._input_metadata[0].shape
     if name != "Convolution":
         return float(math.prod(shape) * node._saved_mat2_sym_sizes[0])
-    weight = saved(node).get("weight")
+    weight = saved_tensors(node).get("weight")
     if weight is None or not shape[1]:
         return 0.0
     spread = math.prod(node._saved_stride) if node._saved_transposed else 1

@@ -10,13 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
+from gradtight._torch.nodes import Node
 from gradtight.audit.events import Culprit, Cut, Param, Params
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
 from gradtight.audit.observer.trace.reach import reach
 from gradtight.audit.observer.trace.taint import Behind, Flow, Flows, merged, sources_of
 from gradtight.audit.observer.trace.terms import Operand
 from gradtight.probe.backwards import scales_of
-from gradtight.probe.nodes import OPERANDS, SITE, TAPPED, Node
+from gradtight.probe.nodes import OPERANDS, SITE, TAPPED
 from gradtight.probe.sites import Site, call_site, frames
 from gradtight.probe.values import address, extremes, is_finite
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable
 
 from torch import nn
 
+from gradtight._torch.nodes import Node, backward_code, function_of, input_nodes, is_leaf
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
-from gradtight.probe.nodes import Node, backward_code, edges, function_of, is_leaf
 
 _REACH = "gradtight.reach"
 
@@ -20,7 +20,7 @@ def inputs_first(roots: Iterable[Node], done: Callable[[Node], bool] = lambda _:
         if node in opened:
             order.setdefault(pending.pop(), opened[node])
         else:
-            children = opened[node] = edges(node)
+            children = opened[node] = input_nodes(node)
             pending += [child for child in children if child not in opened and not done(child)]
     return order
 

@@ -7,10 +7,11 @@ from typing import Literal
 
 import torch
 
+from gradtight._torch.node_kinds import operation
+from gradtight._torch.nodes import Node, is_leaf, saved_tensors
 from gradtight.audit.events import Opt, Stale
 from gradtight.audit.observer.registry import Slot
 from gradtight.audit.observer.trace.graph import Walk
-from gradtight.probe.nodes import Node, is_leaf, operation, saved
 from gradtight.probe.sites import Site
 from gradtight.probe.values import address
 
@@ -48,7 +49,7 @@ def find_stale(walk: Walk, changes: list[Change]) -> list[Stale]:
                 by_bit[slot.bit] = change
     found: dict[tuple[Kind, Change], list[tuple[Node, int, int]]] = defaultdict(list)
     for node, children in walk.edges.items():
-        for tensor in saved(node).values():
+        for tensor in saved_tensors(node).values():
             if (hit := by_storage.get(address(tensor))) and walk.age[node] < hit[0].age:
                 found["graph", hit[0]].append((node, hit[1].bit, _needing(walk, node, hit[1].bit)))
         for cast in children:

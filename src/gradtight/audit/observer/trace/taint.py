@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar
 from gradtight.audit.events import Cut
 from gradtight.audit.observer.trace.numbers import Numbers
-from gradtight.probe.nodes import Node, edges, is_leaf, is_scalar
 from gradtight.probe.values import address
 
 _MOST_CUTS = 12
@@ -42,10 +42,10 @@ def merged(flows: Iterable[Flow]) -> Flow:
 
 def sources_of(node: Node | None) -> frozenset[int]:
     """A node, its inputs, and the scalars that it was made of: a straight-through term adds one back."""
-    found: list[Node] = [] if node is None else [node, *edges(node)]
+    found: list[Node] = [] if node is None else [node, *input_nodes(node)]
     for known in found:
         if len(found) < _MOST_SOURCES and is_scalar(known):
-            found += [child for child in edges(known) if is_scalar(child) and child not in found]
+            found += [child for child in input_nodes(known) if is_scalar(child) and child not in found]
     return frozenset(known._sequence_nr() for known in found if not is_leaf(known))
 
 

@@ -2,12 +2,13 @@
 
 from typing import NamedTuple
 
+from gradtight._torch.nodes import Node, is_leaf, is_scalar
 from gradtight.audit.events import Cut, Params, Term
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
 from gradtight.audit.observer.trace.graph import Walk
 from gradtight.audit.observer.trace.reach import inputs_first
 from gradtight.audit.observer.trace.taint import Flow
-from gradtight.probe.nodes import OPERANDS, SITE, Node, is_leaf, is_scalar
+from gradtight.probe.nodes import OPERANDS, SITE
 from gradtight.probe.sites import Site
 
 

@@ -1,0 +1,31 @@
+"""The dicts in which a module keeps its own members.
+
+The public iterators build names and remove duplicates, which is too slow for every step. They also leave out
+empty slots, and cannot be written to.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtight._torch.check import getter
+
+own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = getter("torch.nn.Module()._parameters")
+own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = getter("torch.nn.Module()._buffers")
+own_children: Callable[[nn.Module], dict[str, nn.Module | None]] = getter("torch.nn.Module()._modules")
+# The names of the buffers that `state_dict` leaves out.
+non_persistent_buffers: Callable[[nn.Module], set[str]] = getter("torch.nn.Module()._non_persistent_buffers_set")
+
+# torch can register a hook, but cannot list those that are there.
+forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._forward_pre_hooks")
+forward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._forward_hooks")
+backward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._backward_hooks")
+
+MODULE_FIELDS = frozenset(vars(nn.Module()))
+"""The attributes that every module has, as opposed to those that its author gave it."""
+
+
+def is_initialised(module: nn.Module) -> bool:
+    """False for one that was found in memory before `nn.Module.__init__` had run on it."""
+    return "_modules" in vars(module)

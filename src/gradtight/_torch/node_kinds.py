@@ -1,0 +1,78 @@
+"""The table of node kinds: what the operations behind torch's node classes do, as far as gradtight needs to know."""
+
+import re
+from functools import lru_cache
+
+from gradtight._torch.nodes import Node, function_of, input_edges, input_nodes, output_shapes
+
+CUSTOM = "Function"
+"""What a Function from outside torch goes by. Its class may be called `Round` or `Add`, and do anything."""
+
+SUMS = frozenset({"Add", "Sub", "Rsub", "Stack", "Cat"})
+"""They join several terms, and are linear in each."""
+REARRANGEMENTS = frozenset({"View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "ToCopy", "Clone", "Alias"})
+"""They keep the values and their order, in another shape, type or place."""
+TRANSPOSES = frozenset({"T", "Transpose", "Permute"})
+BROADCASTS = frozenset({"Expand", "Repeat"})
+MATRIX_PRODUCTS = frozenset({"Mm", "Addmm", "Bmm", "Baddbmm", "Addbmm", "Linear"})
+"""Mv and Dot are left out, because spectral norm uses them on weights alone."""
+
+# Patterns, since each backend has its own nodes, such as CudnnBatchNorm and MkldnnRnnLayer.
+_LAYER = re.compile(
+    r"Mm|Bmm|[Aa]ddb?mm|(?<!Upsample)(Linear|Trilinear)|Conv|Embedding|(Batch|Layer|Group|Rms|RMS)Norm|Rnn|Lstm|Gru"
+)
+_LOOKUP = re.compile(r"(Unsafe)?(Masked)?Index|Gather|NllLoss")
+_REGIONS = ("Compiled", "Checkpoint")
+_LINEAR = SUMS | REARRANGEMENTS | {"Neg", "Mean", "Sum"}
+
+
+def operation(node: Node) -> str:
+    """The name of the operation that a node differentiates: `Sqrt` for `SqrtBackward0`."""
+    kind: type = type(node)
+    return _operation_of(kind)
+
+
+@lru_cache(1024)
+def _operation_of(kind: type) -> str:
+    function = function_of(kind)
+    if function and not function.__module__.startswith("torch."):
+        return CUSTOM
+    return re.sub(r"Backward\d*$", "", kind.__name__)
+
+
+def label(node: Node) -> str:
+    """What a report calls the node's operation."""
+    return str(function_of(node).__name__) if is_custom(node) else operation(node).lower()
+
+
+def is_custom(node: Node) -> bool:
+    return operation(node) == CUSTOM
+
+
+def is_linear(node: Node) -> bool:
+    """It only adds, averages or weights its inputs, as the last steps of a loss do."""
+    name = operation(node)
+    if name == "Mul":
+        return len(input_nodes(node)) == 1
+    if name == "Div":
+        return len(input_nodes(node)) == 1 and node.next_functions[0][0] is not None
+    return name in _LINEAR
+
+
+def is_lookup(node: Node) -> bool:
+    """It picks values by indices, which are data."""
+    return _LOOKUP.match(operation(node)) is not None
+
+
+def is_named_as_layer(node: Node) -> bool:
+    """A product, convolution, embedding, normalisation or recurrence, or a Function that is called after one."""
+    return _LAYER.search(type(node).__name__) is not None
+
+
+def is_layer(node: Node) -> bool:
+    """It applies weights to data, so what comes out of it is no longer a weight. A whole region counts as one."""
+    if not is_custom(node):
+        return is_named_as_layer(node) or operation(node).startswith(_REGIONS)
+    # A quantiser or a mask gives a weight back in its own shape. A layer also takes data, and gives another shape.
+    given = [output_shapes(child)[output] for child, output in input_edges(node)]
+    return len(given) < len(node.next_functions) and output_shapes(node)[0] not in given
