@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import gradtight as gt
-from gradtight.audit.observer.steps import Updates
+from gradtight.audit.observer.steps import Steps
 from gradtight.audit.rules import RULES
 from gradtight.report import json_file, sarif
 from gradtight.report.html import pages
@@ -33,7 +33,7 @@ def last_line(report):
 @pytest.mark.parametrize("broken", ["probe", "rule"])
 def test_a_failure_of_our_own_leaves_no_verdict_in_any_format(monkeypatch, broken):
     if broken == "probe":
-        monkeypatch.setattr(Updates, "step_begin", lambda *_: 1 / 0)
+        monkeypatch.setattr(Steps, "step_begin", lambda *_: 1 / 0)
     else:
         monkeypatch.setitem(RULES, "leak", lambda _: 1 / 0)
     report = audited()

@@ -46,7 +46,7 @@ class _Watcher:
             "report": report.to_dict(),
             "waiting": waiting,
             "rank": self._process.rank,
-            "job": observer.replicas.job,
+            "job": self._auditor.replicas.job,
             "replicas": [asdict(replica) for replica in self._replicas()],
         }
         partial = self._process.output.with_suffix(".partial")
@@ -56,7 +56,7 @@ class _Watcher:
     def _replicas(self) -> list[Replica]:
         history = self._auditor.ledger.history
         found = []
-        for opt, samples in self._auditor.observer.replicas.samples.items():
+        for opt, samples in self._auditor.replicas.samples.items():
             losses = [loss for loss in history.losses.values() if opt in loss.used or opt in loss.read]
             found.append(
                 Replica(

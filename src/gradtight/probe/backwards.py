@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -12,6 +13,7 @@ from gradtight._torch.node_kinds import is_linear
 from gradtight._torch.nodes import Node, input_nodes
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
+from gradtight.probe.values import is_finite
 
 Derivative = Callable[[Sequence[Any], Any], object]
 
@@ -35,6 +37,10 @@ class BackwardCall:
     @property
     def scale(self) -> float:
         return max(self.scales, default=1.0)
+
+    @cached_property
+    def finite(self) -> bool:
+        return all(map(is_finite, self.losses))
 
 
 class BackwardListener(Protocol):

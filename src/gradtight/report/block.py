@@ -38,7 +38,7 @@ def audited(silencing: Silencing | None = None) -> Iterator[Report]:
         silencing.apply(report)
 
     try:
-        auditor.observer.adopt_existing()
+        auditor.observer.find_existing()
         yield report
     except BaseException as error:
         finish(error)

@@ -226,7 +226,7 @@ def test_torch_is_left_as_it_was_even_after_an_error():
 
 def test_an_error_in_a_probe_is_listed_and_training_goes_on(monkeypatch):
     expected = outcome(lambda: fit(mlp(), plain_loss))
-    monkeypatch.setattr(graph.Walk, "describe", lambda *_: 1 / 0)
+    monkeypatch.setattr(graph.LossGraph, "describe", lambda *_: 1 / 0)
     with gt.audit() as report:
         found = outcome(lambda: fit(mlp(), plain_loss))
     assert all(torch.equal(a, b) for a, b in zip(expected, found, strict=True))

@@ -1,4 +1,4 @@
-"""Long runs: the audit dozes through what repeats, and still finds what starts late."""
+"""Long runs: the audit skips what repeats, and still finds what starts late."""
 
 import pytest
 import torch
@@ -32,7 +32,7 @@ def gan(fault=None):
 
 
 @pytest.mark.parametrize("rule", ["leak", "stale-grad", "dead-term", "unreached", "non-finite"])
-def test_a_fault_that_starts_during_a_doze(rule):
+def test_a_fault_that_starts_while_steps_are_skipped(rule):
     with gt.audit() as report:
         gan(rule)
     assert [finding.rule for finding in report.problems] == [rule], report
@@ -41,7 +41,7 @@ def test_a_fault_that_starts_during_a_doze(rule):
         assert "the derivative of sqrt" in report.problems[0].locations[0].note
 
 
-def test_most_of_a_steady_run_is_dozed_through_and_every_step_is_counted():
+def test_most_of_a_steady_run_is_skipped_and_every_step_is_counted():
     auditor = Auditor()
     try:
         gan()
@@ -50,5 +50,5 @@ def test_most_of_a_steady_run_is_dozed_through_and_every_step_is_counted():
     report = auditor.report(None, complete=True)
     assert report.verdict == "clean"
     assert [seen.steps for seen in report.optimizers] == [ITERATIONS] * 2
-    assert auditor.observer.attention.close_passes < 60
+    assert auditor.observer.sampling.traced_backwards < 60
     assert auditor.ledger.history.steps < ITERATIONS

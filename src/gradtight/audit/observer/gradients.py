@@ -9,78 +9,70 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from gradtight._torch.compiler import uncompiled
-from gradtight.audit.events import Assign, Clear, Clip, Event, Param, Params, Read, Rescale
+from gradtight.audit.events import Assign, Clear, Clip, Param, Params, Read, Rescale
 from gradtight.audit.observer.gradient_reads import Peek, peek
-from gradtight.audit.observer.registry import Registry, Slot, params_of
+from gradtight.audit.observer.probe import Observed
+from gradtight.audit.observer.registry import Leaf, gradient_of, params_of
 from gradtight.audit.observer.set_aside import Aside
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import extremes
 
-_GRAD: Any = Tensor.grad
-gradient_of: Callable[[Any], Any] = _GRAD.__get__
 
-
-def _gradient(slot: Slot) -> Tensor | None:
-    tensor = slot.tensor()
-    return None if tensor is None else gradient_of(tensor)
-
-
-def _states(slots: list[Slot]) -> list[tuple[int, int] | None]:
+def _states(leaves: list[Leaf]) -> list[tuple[int, int] | None]:
     # Private: the version counter, which every in-place operation on a tensor or its views raises.
     # This runs for every parameter at every backward, hence one expression and no calls of our own.
     return [
         None
-        if (tensor := slot.tensor()) is None or (gradient := gradient_of(tensor)) is None
-        else (id(gradient), (getattr(gradient, "_local_tensor", gradient) if slot.opaque else gradient)._version)
-        for slot in slots
+        if (tensor := leaf.tensor()) is None or (gradient := gradient_of(tensor)) is None
+        else (id(gradient), (getattr(gradient, "_local_tensor", gradient) if leaf.opaque else gradient)._version)
+        for leaf in leaves
     ]
 
 
 class Gradients:
     """Values are looked at only where the program's own code has fetched a `.grad`, or in a close look."""
 
-    def __init__(self, hooks: Hooks, registry: Registry, emit: Callable[[Event], object]) -> None:
-        self.busy = False
+    def __init__(self, observed: Observed) -> None:
+        self.in_torch = False
         """Set while torch itself steps, clears, clips or unscales: its accesses are not the program's."""
-        self.close = False
-        self._registry = registry
-        self._emit = emit
-        self._touched: dict[Slot, None] = {}
+        self.full_trace = False
+        self._registry = observed.registry
+        self._emit = observed.emit
+        self._touched: dict[Leaf, None] = {}
         self._aside = Aside()
-        self._clamped: dict[Slot, Site] = {}
+        self._clamped: dict[Leaf, Site] = {}
         self._site: Site | None = None
-        registry.on_new = self._adopt
-        self._patch = hooks.replace(nn.Parameter, "grad", self._attribute(hooks))
+        observed.registry.on_new = self._adopt
+        self._patch = observed.hooks.replace(nn.Parameter, "grad", self._attribute(observed.hooks))
 
-    def settle(self, slots: list[Slot], thorough: bool) -> None:
+    def report_changes(self, leaves: list[Leaf], thorough: bool) -> None:
         """Report what the program has done to these gradients, and to any that it has fetched."""
         suspects = self._touched
-        for slot in slots:
-            if slot.mark is not None or slot.opaque:
-                suspects[slot] = None
-        if thorough or self.close:
-            suspects.update({s: None for s, state in zip(slots, _states(slots), strict=True) if s.state != state})
+        for leaf in leaves:
+            if leaf.mark is not None or leaf.opaque:
+                suspects[leaf] = None
+        if thorough or self.full_trace:
+            suspects.update({s: None for s, state in zip(leaves, _states(leaves), strict=True) if s.state != state})
         if suspects:
             self._report(list(suspects))
 
-    def written(self, slots: list[Slot], backward: Site) -> list[Slot]:
+    def written(self, leaves: list[Leaf], backward: Site) -> list[Leaf]:
         """Those that the running backward has written so far."""
         found = []
-        for slot, state in zip(slots, _states(slots), strict=True):
-            if slot.state != state or slot in self._touched:
-                slot.state, slot.assigned = state, False
-                slot.writer, slot.fetches = backward, 0
-                found.append(slot)
+        for leaf, state in zip(leaves, _states(leaves), strict=True):
+            if leaf.state != state or leaf in self._touched:
+                leaf.state, leaf.assigned = state, False
+                leaf.writer, leaf.fetches = backward, 0
+                found.append(leaf)
         self._mark(found)
         return found
 
-    def accept(self, slots: list[Slot]) -> None:
+    def accept(self, leaves: list[Leaf]) -> None:
         """Take these gradients as they are now: whatever changed them has been reported."""
-        for slot, state in zip(slots, _states(slots), strict=True):
-            slot.state = state
-        self._mark(slots)
+        for leaf, state in zip(leaves, _states(leaves), strict=True):
+            leaf.state = state
+        self._mark(leaves)
 
     def let_go(self, tensor: Tensor) -> None:
         self._aside.let_go(tensor)
@@ -90,39 +82,39 @@ class Gradients:
 
     def restart(self) -> None:
         """After a doze, whatever is in `.grad` counts as put there by hand, which no rule judges."""
-        slots = list(self._registry.slots.values())
+        leaves = list(self._registry.leaves.values())
         self._patch.switch(on=True)
         self._touched.clear()
         self._aside = Aside()
-        for slot in slots:
-            slot.writer = None
-        self.accept(slots)
-        if held := [slot for slot in slots if slot.state]:
+        for leaf in leaves:
+            leaf.writer = None
+        self.accept(leaves)
+        if held := [leaf for leaf in leaves if leaf.state]:
             self._emit(Assign(params_of(held), computed=False))
 
-    def _mark(self, slots: list[Slot]) -> None:
-        for slot in slots:
-            gradient = _gradient(slot) if (self.close or slot.opaque) and slot.state else None
-            slot.mark = None if gradient is None else extremes(gradient)
+    def _mark(self, leaves: list[Leaf]) -> None:
+        for leaf in leaves:
+            gradient = leaf.gradient() if (self.full_trace or leaf.opaque) and leaf.state else None
+            leaf.mark = None if gradient is None else extremes(gradient)
 
-    def after_backward(self, slots: list[Slot]) -> None:
+    def after_backward(self, leaves: list[Leaf]) -> None:
         """Hooks run inside a backward, and may have read or dropped what it wrote."""
-        if read := [slot for slot in slots if slot.read or slot.always_read]:
+        if read := [leaf for leaf in leaves if leaf.read or leaf.always_read]:
             self._emit(Read(params_of(read), by_hook=True))
-        if dropped := [slot for slot in slots if slot.state is None]:
+        if dropped := [leaf for leaf in leaves if leaf.state is None]:
             self._emit(Clear(params_of(dropped)))
-        for slot in slots if self._touched else ():
-            self._clamped.pop(slot, None)
-            slot.read = False
-            self._touched.pop(slot, None)
+        for leaf in leaves if self._touched else ():
+            self._clamped.pop(leaf, None)
+            leaf.read = False
+            self._touched.pop(leaf, None)
 
-    def report_empty(self, slots: list[Slot]) -> None:
+    def report_empty(self, leaves: list[Leaf]) -> None:
         """Report those that code which counted as torch's own has cleared."""
-        if empty := params_of(s for s in slots if (g := _gradient(s)) is None or extremes(g) == (0, 0)):
+        if empty := params_of(s for s in leaves if (g := s.gradient()) is None or extremes(g) == (0, 0)):
             self._emit(Clear(empty))
 
-    def _adopt(self, slot: Slot) -> None:
-        self.accept([slot])
+    def _adopt(self, leaf: Leaf) -> None:
+        self.accept([leaf])
 
     def _attribute(self, hooks: Hooks) -> property:
         inner: Any = nn.Parameter.grad  # another audit's, where one runs inside the other
@@ -131,13 +123,13 @@ class Gradients:
         @uncompiled
         def get(parameter: nn.Parameter) -> Any:
             gradient = fetch(parameter)
-            if not (gradient is None or self.busy or is_dynamo_compiling()):
+            if not (gradient is None or self.in_torch or is_dynamo_compiling()):
                 hooks.run(self._fetched, parameter, gradient, sys._getframe(1))
             return gradient
 
         @uncompiled
         def put(parameter: nn.Parameter, gradient: Tensor | None) -> None:
-            if self.busy or is_dynamo_compiling():
+            if self.in_torch or is_dynamo_compiling():
                 store(parameter, gradient)
                 return
             old = hooks.run(gradient_of, parameter)
@@ -147,31 +139,31 @@ class Gradients:
         return property(get, put, lambda parameter: put(parameter, None))
 
     def _fetched(self, parameter: nn.Parameter, gradient: Tensor, frame: FrameType) -> None:
-        if (slot := self._registry.find(parameter)) and (intent := peek(frame)) is not Peek.TEST:
-            if slot not in self._touched and slot.mark is None:
-                slot.mark = extremes(gradient)
-            slot.read |= intent is Peek.READ
-            slot.fetches += intent is Peek.READ
+        if (leaf := self._registry.find(parameter)) and (intent := peek(frame)) is not Peek.TEST:
+            if leaf not in self._touched and leaf.mark is None:
+                leaf.mark = extremes(gradient)
+            leaf.read |= intent is Peek.READ
+            leaf.fetches += intent is Peek.READ
             if intent is Peek.CLAMP:
-                self._clamped[slot] = call_site()
-            self._touch(slot, clearing=intent is Peek.WIPE)
+                self._clamped[leaf] = call_site()
+            self._touch(leaf, clearing=intent is Peek.WIPE)
 
     def _assigned(self, parameter: nn.Parameter, old: Tensor | None) -> None:
-        if slot := self._registry.find(parameter):
-            self._aside.replaced(slot, old, gradient_of(parameter))
-            slot.assigned = True
-            self._touch(slot, clearing=gradient_of(parameter) is None)
+        if leaf := self._registry.find(parameter):
+            self._aside.replaced(leaf, old, gradient_of(parameter))
+            leaf.assigned = True
+            self._touch(leaf, clearing=gradient_of(parameter) is None)
 
-    def _touch(self, slot: Slot, clearing: bool) -> None:
-        self._touched[slot] = None
+    def _touch(self, leaf: Leaf, clearing: bool) -> None:
+        self._touched[leaf] = None
         if clearing and self._site is None:
             self._site = call_site()
 
-    def _report(self, slots: list[Slot]) -> None:
+    def _report(self, leaves: list[Leaf]) -> None:
         if self._clamped:
             self._report_clamps()
-        read = params_of(slot for slot in slots if slot.read)
-        factors = {slot.param: self._change(slot) for slot in slots}
+        read = params_of(leaf for leaf in leaves if leaf.read)
+        factors = {leaf.param: self._change(leaf) for leaf in leaves}
         site, self._site = self._site, None
         self._touched.clear()
         # Of a rewritten set, a scalar's gradient or an unchanged one only looks rescaled.
@@ -184,7 +176,7 @@ class Gradients:
         if gone := cleared | changed if rewritten else cleared:
             self._emit(Clear(gone, site))
         if changed and rewritten:
-            assigned = (_gradient(slot) for slot in slots if slot.param in changed)
+            assigned = (leaf.gradient() for leaf in leaves if leaf.param in changed)
             self._emit(Assign(changed, computed=any(g is not None and extremes(g) != (0, 0) for g in assigned)))
         elif changed:
             self._emit(Rescale(changed, min(factors[param] or 1 for param in changed)))
@@ -195,18 +187,18 @@ class Gradients:
         """A clamped gradient is still the backward's, whatever that has done to its extremes."""
         clamped, self._clamped = self._clamped, {}
         self._emit(Clip(params_of(clamped), next(iter(clamped.values())), by_norm=False, limit_unknown=True))
-        for slot in clamped:
-            gradient = None if slot.read or slot.assigned else _gradient(slot)
+        for leaf in clamped:
+            gradient = None if leaf.read or leaf.assigned else leaf.gradient()
             if gradient is not None and (now := extremes(gradient)) != (0, 0):
-                slot.mark = now
+                leaf.mark = now
 
-    def _change(self, slot: Slot) -> float | None:
+    def _change(self, leaf: Leaf) -> float | None:
         """By what factor the gradient has changed; None if it is a new one."""
-        before, had, assigned, read = slot.mark, slot.state, slot.assigned, slot.read
-        gradient = _gradient(slot)
+        before, had, assigned, read = leaf.mark, leaf.state, leaf.assigned, leaf.read
+        gradient = leaf.gradient()
         now = None if gradient is None else extremes(gradient)
-        slot.state, slot.read, slot.assigned = _states([slot])[0], False, False
-        slot.mark = now if self.close or slot.opaque else None
+        leaf.state, leaf.read, leaf.assigned = _states([leaf])[0], False, False
+        leaf.mark = now if self.full_trace or leaf.opaque else None
         if now is None:
             return 1.0 if had is None else 0.0
         if had is None or (assigned and not read):
@@ -214,10 +206,10 @@ class Gradients:
         if now == (0, 0) and (assigned or self._site or before != now):
             return None if assigned else 0.0
         factor = None if before is None else _ratio(before, now)
-        if factor != 1 and not (read or assigned or slot.opaque):
+        if factor != 1 and not (read or assigned or leaf.opaque):
             # Changed through an alias that the program keeps, and through which it may read as well.
-            slot.opaque = slot.always_read = True
-            slot.mark = now
+            leaf.opaque = leaf.always_read = True
+            leaf.mark = now
         return factor
 
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass, field
 
+from gradtight.audit.observer.trace.graph import now
 from gradtight.audit.observer.trace.reach import inputs_first
-from gradtight.audit.observer.trace.stale import now
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site
 
-_MOST_SITES = 1024
+MOST_SITES = 1024
 # A graph of more sizes than this follows its data, and its size tells nothing.
 _MOST_SIZES = 8
 _COUNT_EDGES_EVERY = 32
@@ -15,12 +15,12 @@ _COUNT_EDGES_EVERY = 32
 
 @dataclass
 class _Seen:
-    passes: int = 0
+    backwards: int = 0
     nodes: set[int] = field(default_factory=set)
     edges: set[int] = field(default_factory=set)
 
 
-class Shapes:
+class GraphSizes:
     def __init__(self) -> None:
         self._seen: dict[Site, _Seen] = {}
         self._age = 0
@@ -30,14 +30,14 @@ class Shapes:
         earlier, self._age = self._age, now()
         seen = self._seen.get(call.site)
         if seen is None:
-            if len(self._seen) < _MOST_SITES:
+            if len(self._seen) < MOST_SITES:
                 self._seen[call.site] = _Seen()
             return False
         new = _adds(seen.nodes, self._age - earlier)
-        if seen.passes % _COUNT_EDGES_EVERY == 0 and len(seen.edges) < _MOST_SIZES:
+        if seen.backwards % _COUNT_EDGES_EVERY == 0 and len(seen.edges) < _MOST_SIZES:
             graph = inputs_first(loss.grad_fn for loss in call.losses if loss.grad_fn)
             new |= _adds(seen.edges, sum(map(len, graph.values())))
-        seen.passes += 1
+        seen.backwards += 1
         return new
 
 

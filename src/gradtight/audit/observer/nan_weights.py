@@ -1,20 +1,45 @@
 """Weights that have become NaN or Inf."""
 
 import math
+from collections.abc import Iterable
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
 
 from gradtight.audit.events import Ruin
+from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Owner, params_of
 from gradtight.probe.values import extremes
 
 
+class NanWeights(Probe):
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
+        self._reported: WeakSet[Owner] = WeakSet()
+
+    def step_ready(self, step: LiveStep) -> None:
+        # A gradient may be NaN because some network's weights already are.
+        if step.event and (step.event.norm is None or not math.isfinite(step.event.norm)):
+            self._check(self.observed.registry.owners.values())
+
+    def step_end(self, step: LiveStep) -> None:
+        # NaN in rows that no batch uses never shows in a loss. Looking at steps 1, 2, 4, ... costs next to nothing.
+        if not step.call.skipped and step.owner.opt.steps.bit_count() == 1:
+            self._check([step.owner])
+
+    def _check(self, owners: Iterable[Owner]) -> None:
+        for owner in list(owners):
+            if owner not in self._reported and (ruin := find_ruin(owner)):
+                self._reported.add(owner)
+                self.observed.emit(ruin)
+
+
 def find_ruin(owner: Owner) -> Ruin | None:
-    stepped = {slot: tensor for slot in owner.slots if slot.stepped and (tensor := slot.tensor()) is not None}
+    stepped = {leaf: tensor for leaf in owner.leaves if leaf.stepped and (tensor := leaf.tensor()) is not None}
     # -Inf alone is how masks are written.
-    ruined = {slot: tensor for slot, tensor in stepped.items() if not extremes(tensor)[1] < math.inf}
+    ruined = {leaf: tensor for leaf, tensor in stepped.items() if not extremes(tensor)[1] < math.inf}
     if not ruined:
         return None
     return Ruin(owner.opt, params_of(ruined), _lost_eps(owner.optimizer(), next(iter(ruined.values()))))

@@ -2,25 +2,25 @@
 
 import gc
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradtight.audit.events import Clip, Event, Read, Wake
-from gradtight.audit.observer.backwards import Passes
-from gradtight.audit.observer.clips import Handling
+from gradtight.audit.events import Clip, Read, Wake
+from gradtight.audit.observer.backwards import Backwards
+from gradtight.audit.observer.clips import Clips
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.origins import Origins
+from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.audit.observer.registry import Registry
-from gradtight.audit.observer.replicas import Replicas
-from gradtight.audit.observer.sampling import Attention
-from gradtight.audit.observer.schedulers import Schedulers
-from gradtight.audit.observer.steps import Updates
-from gradtight.audit.observer.trace.full_trace import CloseUp
+from gradtight.audit.observer.sampling import Sampling
+from gradtight.audit.observer.steps import Steps
+from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.names import Names
@@ -28,50 +28,54 @@ from gradtight.probe.sites import call_site
 from gradtight.probe.steps import watch_steps
 
 _MOST_ERRORS = 8
-_SEARCHES = 4
-_SHARDED = "the graph of sharded parameters, and so dead-term, stale-graph, stale-cast, rank-drift and some leaks"
+# Each search for names costs milliseconds, and a program may make an optimizer for each sample.
+_MOST_EARLY_SEARCHES = 4
 
 
 class Observer:
-    """`sink` takes each event and says whether it was news. `stepped` is called as each step ends."""
+    """`sink` takes each event and says whether it shows a new pattern. `stepped` is called as each step ends."""
 
-    def __init__(self, sink: Callable[[Event], bool], stepped: Callable[[], object]) -> None:
-        self.steps = 0
-        self.attention = Attention(self._woken)
+    def __init__(
+        self, sink: Callable[[Any], bool], stepped: Callable[[], object], probes: Iterable[type[Probe]] = ()
+    ) -> None:
+        self.sampling = Sampling(self._stopped_skipping)
         self._sink = sink
-        self._stepped = stepped
         self._errors: dict[str, str] = {}
         self._made_trainable: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
-        emit = self._emit
         hooks = self._hooks = Hooks(self._failed)
-        registry = self._registry = Registry(Origins(hooks, lambda: self._closeup.depth.inside), emit)
-        gradients = self._gradients = Gradients(hooks, registry, emit)
-        closeup = CloseUp(hooks, registry, gradients, self.attention, emit)
-        self._closeup: CloseUp = closeup
-        passes = Passes(hooks, registry, gradients, closeup, self.attention, emit)
-        self.replicas = Replicas(hooks)
-        self._updates = Updates(registry, gradients, closeup, passes, self.replicas, self.attention, emit, self._count)
-        self._schedulers = Schedulers(hooks, registry, emit, lambda: self.steps)
-        Handling(hooks, registry, gradients, passes, self.attention, emit)
-        watch_backwards(hooks, passes, closeup.differentiated)
-        watch_steps(hooks, self._updates)
+        self._registry = Registry(Origins(hooks, lambda: self._trace.depth.inside), self._emit)
+        observed = self._observed = Observed(hooks, self._registry, self.sampling, self._emit)
+        self._gradients = Gradients(observed)
+        self._trace: FullTrace = FullTrace(observed, self._gradients)
+        backwards = Backwards(observed, self._gradients, self._trace)
+        self._steps = Steps(observed, self._gradients, self._trace, backwards, stepped)
+        Clips(observed, self._gradients, backwards)
+        watch_backwards(hooks, backwards, self._trace.differentiated)
+        watch_steps(hooks, self._steps)
         hooks.around(Optimizer, "__init__", lambda optimizer, *_, **__: optimizer, self._optimizer_made)
         hooks.around(torch.utils, "swap_tensors", self._let_go, lambda holds, *_: [hold() for hold in holds])
+        self.probes = [kind(observed) for kind in probes]
+        for probe in self.probes:
+            observed.subscribe(probe)
 
-    def adopt_existing(self) -> None:
+    @property
+    def steps(self) -> int:
+        return self._observed.steps
+
+    def find_existing(self) -> None:
         """Find the optimizers and schedulers that were made before the watching began."""
-        self._hooks.run(self._adopt)
+        self._hooks.run(self._find_existing)
 
     def close(self) -> None:
-        self._hooks.run(self.attention.wake)
-        self._closeup.tracer.wanted = False
+        self._hooks.run(self.sampling.stop_skipping)
+        self._trace.tracer.wanted = False
         self._hooks.close()
 
     def unchecked(self) -> list[str]:
-        compiled = [f"{Path(line.file).name}:{line.number}" for line in self._closeup.tracer.compiled]
+        compiled = [f"{Path(line.file).name}:{line.number}" for line in self._trace.tracer.compiled]
         return [
             *(f"the inside of the compiled call at {place}" for place in sorted(compiled)),
-            *([_SHARDED] if self.replicas.sharded else []),
+            *(line for probe in self.probes for line in probe.unchecked()),
         ]
 
     def failures(self) -> list[str]:
@@ -84,24 +88,26 @@ class Observer:
         """
         self._registry.refresh()
         owners = list(self._registry.owners.values())
-        trained = {slot for owner in owners if owner.steps for slot in owner.slots}
+        trained = {leaf for owner in owners if owner.opt.steps for leaf in owner.leaves}
         names = []
         for owner in owners:
-            rest = [slot.tensor() for slot in owner.slots if slot not in trained]
+            rest = [leaf.tensor() for leaf in owner.leaves if leaf not in trained]
             was_trainable = id(owner.optimizer()) in self._made_trainable
             if rest and (was_trainable or any(tensor is not None and tensor.requires_grad for tensor in rest)):
                 names.append(owner.opt.name)
         return names
 
-    def _adopt(self) -> None:
+    def _find_existing(self) -> None:
         things = gc.get_objects()
         kinds = {kind for kind in set(map(type, things)) if issubclass(kind, Optimizer | LRScheduler)}
-        for thing in [thing for thing in things if type(thing) in kinds] if kinds else ():
+        for thing in [thing for thing in things if type(thing) in kinds]:
+            # One whose `__init__` has failed may still be about.
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self._registry.expect(thing, None)
+                self._observed.notify(Probe.found, thing)
             elif isinstance(thing, LRScheduler) and "optimizer" in vars(thing):
-                self._schedulers.add(thing, thing.optimizer, None)
-        self._closeup.tracer.guard_compiler()
+                self._observed.notify(Probe.found, thing)
+        self._trace.tracer.guard_compiler()
 
     def _optimizer_made(self, optimizer: Optimizer, _: object, error: BaseException | None) -> None:
         if error is None:
@@ -109,32 +115,28 @@ class Observer:
             groups = vars(optimizer).get("param_groups", [])
             if any(parameter.requires_grad for group in groups for parameter in group["params"]):
                 self._made_trainable[id(optimizer)] = optimizer
-            if not self.steps and len(self._registry.early) < _SEARCHES:
+            if not self.steps and len(self._registry.early) < _MOST_EARLY_SEARCHES:
                 self._registry.early.append(Names())
-            self._closeup.tracer.guard_compiler()
+            self._trace.tracer.guard_compiler()
 
     def _let_go(self, *tensors: torch.Tensor) -> list[Callable[[], None]]:
         """`Module.to` swaps the contents of sharded and other special parameters, but not under a weak reference."""
         for tensor in tensors:
-            self._closeup.operations.flows.put(tensor, {})
+            self._trace.operations.flows.put(tensor, {})
             self._gradients.let_go(tensor)
         return [self._registry.let_go(tensor) for tensor in tensors]
 
-    def _emit(self, event: Event) -> None:
+    def _emit(self, event: object) -> None:
         # An optimizer that clips inside its `step` does so before it uses the gradient.
-        if self._updates.pending and not isinstance(event, Clip | Read):
-            self._updates.flush()
+        if self._steps.pending and not isinstance(event, Clip | Read):
+            self._steps.flush()
         if self._sink(event):
-            self.attention.news()
+            self.sampling.new_pattern()
 
-    def _woken(self) -> None:
-        self._emit(Wake(dict(self._updates.dozed)))
-        self._updates.dozed.clear()
+    def _stopped_skipping(self) -> None:
+        self._emit(Wake(dict(self._steps.unexamined)))
+        self._steps.unexamined.clear()
         self._gradients.restart()
-
-    def _count(self) -> None:
-        self.steps += 1
-        self._stepped()
 
     def _failed(self, error: Exception) -> None:
         frame = traceback.extract_tb(error.__traceback__)[-1]

@@ -22,9 +22,13 @@ from gradtight.probe.values import looks_designed
 # A set of parameters is an integer while a graph is walked. The lowest bits stand for other leaves.
 INPUT, HIDDEN = 1, 2
 
+_GRAD: Any = Tensor.grad
+gradient_of: Callable[[Any], Any] = _GRAD.__get__
+"""A tensor's `.grad`, past the property with which the audit sees the program fetch it."""
+
 
 @dataclass(eq=False, slots=True)
-class Slot:
+class Leaf:
     """One parameter, and what was last known of its gradient."""
 
     tensor: Callable[[], Any]
@@ -46,6 +50,10 @@ class Slot:
     weight: float | None = None
     stepped: bool = False
 
+    def gradient(self) -> Any:
+        tensor = self.tensor()
+        return None if tensor is None else gradient_of(tensor)
+
 
 @dataclass(eq=False)
 class Owner:
@@ -53,20 +61,15 @@ class Owner:
 
     optimizer: Callable[[], Any]
     opt: Opt
-    slots: list[Slot] = field(default_factory=list)
+    leaves: list[Leaf] = field(default_factory=list)
     ids: list[int] = field(default_factory=list)
     mask: int = 0
-    ruined: bool = False
-    last_pass: int = 0
+    last_backward: int = 0
     """How many backward passes there had been at its last step."""
 
-    @property
-    def steps(self) -> int:
-        return self.opt.steps
 
-
-def params_of(slots: Iterable[Slot]) -> Params:
-    return frozenset([slot.param for slot in slots])
+def params_of(leaves: Iterable[Leaf]) -> Params:
+    return frozenset([leaf.param for leaf in leaves])
 
 
 def _nothing() -> None: ...
@@ -74,54 +77,54 @@ def _nothing() -> None: ...
 
 class Registry:
     def __init__(self, origins: Origins, emit: Callable[[Event], object]) -> None:
-        self.slots: dict[int, Slot] = {}
+        self.leaves: dict[int, Leaf] = {}
         self.owners: dict[int, Owner] = {}
         self.early: list[Names] = []
         """What was in sight when each of the first optimizers was made."""
-        self.on_new: Callable[[Slot], object] = lambda slot: None
+        self.on_new: Callable[[Leaf], object] = lambda leaf: None
         self.reentrant: set[object] = {backward_code(CheckpointFunction)}
         """The code of the autograd Functions whose backward has been seen to run another."""
         self._numbers = count(1)
         self._origins = origins
         self._emit = emit
-        self._by_bit: dict[int, Slot] = {}
+        self._by_bit: dict[int, Leaf] = {}
         self._free_bits: list[int] = []
-        self._unnamed: list[Slot | Owner] = []
+        self._unnamed: list[Leaf | Owner] = []
         self._expected: list[tuple[weakref.ref[Optimizer], Site | None]] = []
         self._taken: Counter[str] = Counter()
         # A weak reference's callback can run at any allocation, so it only takes note.
-        self._dead: list[tuple[int, Slot | Owner]] = []
+        self._dead: list[tuple[int, Leaf | Owner]] = []
 
-    def slot(self, tensor: Tensor) -> Slot:
+    def leaf(self, tensor: Tensor) -> Leaf:
         key = id(tensor)
-        slot = self.slots.get(key)
-        if slot is None or slot.tensor() is not tensor:
+        leaf = self.leaves.get(key)
+        if leaf is None or leaf.tensor() is not tensor:
             self._bury()
             bit = self._free_bits.pop() if self._free_bits else 4 << len(self._by_bit)
             # A lazy module's parameter refuses `.shape`.
             param = Param(f"parameter{list(tensor.size())}", tuple(tensor.size()), number=next(self._numbers))
-            slot = Slot(_nothing, param, bit, opaque=not issubclass(type(tensor), nn.Parameter))
-            self._hold(slot, tensor)
-            self.slots[key] = self._by_bit[bit] = slot
-            self._unnamed.append(slot)
-            self.on_new(slot)
-        return slot
+            leaf = Leaf(_nothing, param, bit, opaque=not issubclass(type(tensor), nn.Parameter))
+            self._hold(leaf, tensor)
+            self.leaves[key] = self._by_bit[bit] = leaf
+            self._unnamed.append(leaf)
+            self.on_new(leaf)
+        return leaf
 
     def let_go(self, tensor: Tensor) -> Callable[[], None]:
         """Drop the weak reference to a tensor, until the function returned is called."""
-        slot = self.find(tensor)
-        if slot is None:
+        leaf = self.find(tensor)
+        if leaf is None:
             return _nothing
-        slot.tensor = _nothing
-        return lambda: self._hold(slot, tensor)
+        leaf.tensor = _nothing
+        return lambda: self._hold(leaf, tensor)
 
-    def _hold(self, slot: Slot, tensor: Tensor) -> None:
+    def _hold(self, leaf: Leaf, tensor: Tensor) -> None:
         key = id(tensor)
-        slot.tensor = weakref.ref(tensor, lambda _: self._dead.append((key, slot)))
+        leaf.tensor = weakref.ref(tensor, lambda _: self._dead.append((key, leaf)))
 
-    def find(self, tensor: object) -> Slot | None:
-        slot = self.slots.get(id(tensor))
-        return slot if slot and slot.tensor() is tensor else None
+    def find(self, tensor: object) -> Leaf | None:
+        leaf = self.leaves.get(id(tensor))
+        return leaf if leaf and leaf.tensor() is tensor else None
 
     def expect(self, optimizer: Optimizer, made: Site | None) -> None:
         """Whether it is a wrapper shows only once its own `__init__` has ended."""
@@ -153,19 +156,25 @@ class Registry:
             self._fill(owner, tensors)
         return owner
 
-    def params(self, mask: int) -> Params:
-        return params_of(self.slots_in(mask))
+    def reread_groups(self) -> None:
+        """A program may add parameters to an optimizer at any time."""
+        for owner in list(self.owners.values()):
+            if optimizer := owner.optimizer():
+                self.owner(optimizer)
 
-    def slots_in(self, mask: int) -> list[Slot]:
+    def params(self, mask: int) -> Params:
+        return params_of(self.leaves_in(mask))
+
+    def leaves_in(self, mask: int) -> list[Leaf]:
         digits = bin(mask)[:1:-1]
         found = (self._by_bit.get(1 << place) for place, digit in enumerate(digits) if digit == "1")
-        return [slot for slot in found if slot]
+        return [leaf for leaf in found if leaf]
 
     def _bury(self) -> None:
         while self._dead:
             key, thing = self._dead.pop()
-            if isinstance(thing, Slot):
-                del self.slots[key], self._by_bit[thing.bit]
+            if isinstance(thing, Leaf):
+                del self.leaves[key], self._by_bit[thing.bit]
                 self._free_bits.append(thing.bit)
                 self._emit(Gone(thing.param))
             else:
@@ -177,9 +186,9 @@ class Registry:
         return bool(self._unnamed)
 
     def name(self, names: Names) -> None:
-        for leaf in names.leaves:
-            if (tensor := leaf()) is not None:
-                self.slot(tensor)
+        for reference in names.leaves:
+            if (tensor := reference()) is not None:
+                self.leaf(tensor)
         for thing in self._unnamed:
             if isinstance(thing, Owner):
                 name = names.of(thing.optimizer()) or thing.opt.kind
@@ -205,20 +214,20 @@ class Registry:
             param.origin = "given"
 
     def _fill(self, owner: Owner, tensors: Iterable[Tensor]) -> None:
-        slots = [self.slot(tensor) for tensor in tensors]
-        owner.opt.grown |= owner.opt.steps > 0 and len(slots) > len(owner.slots)
-        self._fill_owners(owner, slots)
-        owner.ids = [id(slot.tensor()) for slot in slots]
-        owner.mask = sum({slot.bit for slot in slots})
-        owner.opt.params = [slot.param for slot in slots]
+        leaves = [self.leaf(tensor) for tensor in tensors]
+        owner.opt.grown |= owner.opt.steps > 0 and len(leaves) > len(owner.leaves)
+        self._fill_owners(owner, leaves)
+        owner.ids = [id(leaf.tensor()) for leaf in leaves]
+        owner.mask = sum({leaf.bit for leaf in leaves})
+        owner.opt.params = [leaf.param for leaf in leaves]
 
-    def _fill_owners(self, owner: Owner, slots: list[Slot]) -> None:
+    def _fill_owners(self, owner: Owner, leaves: list[Leaf]) -> None:
         # Parameters with the same owners share one set, which keeps grouping them by it cheap.
         shared: dict[frozenset[Opt], frozenset[Opt]] = {}
-        for slot in owner.slots:
-            owners = slot.param.owners - {owner.opt}
-            slot.param.owners = shared.setdefault(owners, owners)
-        for slot in slots:
-            owners = slot.param.owners | {owner.opt}
-            slot.param.owners = shared.setdefault(owners, owners)
-        owner.slots = slots
+        for leaf in owner.leaves:
+            owners = leaf.param.owners - {owner.opt}
+            leaf.param.owners = shared.setdefault(owners, owners)
+        for leaf in leaves:
+            owners = leaf.param.owners | {owner.opt}
+            leaf.param.owners = shared.setdefault(owners, owners)
+        owner.leaves = leaves

@@ -9,14 +9,14 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtight.audit.events import Opt
-from gradtight.audit.observer.gradients import gradient_of
-from gradtight.audit.observer.registry import Owner
-from gradtight.probe.hooks import Hooks
+from gradtight.audit.observer.probe import LiveStep, Observed, Probe
+from gradtight.audit.observer.registry import Owner, gradient_of
 from gradtight.probe.sites import Site
 from gradtight.probe.values import extremes, fingerprint
 
 _EVERY_STEP_UNTIL = 32
 _MOST_OPTIMIZERS = 64
+_SHARDED = "the graph of sharded parameters, and so dead-term, stale-graph, stale-cast, rank-drift and some leaks"
 
 
 @dataclass
@@ -32,24 +32,34 @@ class Samples:
     """Before the step of that number."""
 
 
-class Replicas:
+class Replicas(Probe):
     """It sends nothing between ranks: a collective of its own could meet one of the program's."""
 
-    def __init__(self, hooks: Hooks) -> None:
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
         self.samples: dict[Opt, Samples] = {}
         self.job = ""
         self.sharded = False
         self._wrappers: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
-        hooks.around(DistributedDataParallel, "__init__", lambda wrapper, *_, **__: self._wrappers.add(wrapper))
+        observed.hooks.around(
+            DistributedDataParallel, "__init__", lambda wrapper, *_, **__: self._wrappers.add(wrapper)
+        )
 
-    def sample(self, owner: Owner, site: Site) -> None:
-        step = owner.steps
+    def step_ready(self, step: LiveStep) -> None:
+        if not step.call.skipped and step.call.rounds == 1:
+            self._sample(step.owner, step.call.site)
+
+    def unchecked(self) -> list[str]:
+        return [_SHARDED] if self.sharded else []
+
+    def _sample(self, owner: Owner, site: Site) -> None:
+        step = owner.opt.steps
         # After the first steps, four samples for each doubling of the run.
         if step > _EVERY_STEP_UNTIL and step % (1 << step.bit_length() - 3):
             return
         if not (distributed.is_available() and distributed.is_initialized()):
             return
-        tensors = [None if _is_sharded(tensor := slot.tensor()) else tensor for slot in owner.slots]
+        tensors = [None if _is_sharded(tensor := leaf.tensor()) else tensor for leaf in owner.leaves]
         self.sharded |= any(tensor is None for tensor in tensors)
         weights = [None if tensor is None else fingerprint(tensor) for tensor in tensors]
         if owner.opt not in self.samples:

@@ -1,45 +1,44 @@
 """Learning-rate schedulers, and the epochs that tell whether one has had its turn."""
 
 import weakref
-from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradtight.audit.events import Epoch, Event, Schedule, Tick
-from gradtight.audit.observer.registry import Registry
-from gradtight.probe.hooks import Hooks
+from gradtight.audit.events import Epoch, Schedule, Tick
+from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.steps import innermost
 
 
-class Schedulers:
-    def __init__(
-        self, hooks: Hooks, registry: Registry, emit: Callable[[Event], object], steps: Callable[[], int]
-    ) -> None:
-        self._registry = registry
-        self._emit = emit
-        self._steps = steps
+class Schedulers(Probe):
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
         self._known: weakref.WeakKeyDictionary[Any, tuple[Schedule, int]] = weakref.WeakKeyDictionary()
         self._passes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._opened: weakref.WeakSet[Schedule] = weakref.WeakSet()
         self._epoch_began = -1
         # Subclasses override `__init__` and `step` without calling the base's, but all set these attributes.
-        hooks.around(LRScheduler, "__setattr__", self._set)
+        observed.hooks.around(LRScheduler, "__setattr__", self._set)
         # Private: the iterator of every DataLoader.
-        hooks.around(_BaseDataLoaderIter, "__next__", self._next_batch, self._got_batch)
+        observed.hooks.around(_BaseDataLoaderIter, "__next__", self._next_batch, self._got_batch)
+
+    def found(self, thing: Optimizer | LRScheduler) -> None:
+        if isinstance(thing, LRScheduler):
+            self.add(thing, thing.optimizer, None)
 
     def add(self, scheduler: LRScheduler, optimizer: Any, made: Site | None) -> None:
         schedule = Schedule(type(scheduler).__name__, made)
-        self._known[scheduler] = schedule, self._steps()
+        self._known[scheduler] = schedule, self.observed.steps
         self._tick(schedule, optimizer, None)
 
     def _set(self, scheduler: LRScheduler, name: str, value: Any) -> None:
         if name == "optimizer" and scheduler not in self._known:
             self.add(scheduler, value, call_site())
-        elif name == "last_epoch" and (known := self._known.get(scheduler)) and known[1] != self._steps():
+        elif name == "last_epoch" and (known := self._known.get(scheduler)) and known[1] != self.observed.steps:
             self._look_inside(scheduler, known[0])
             self._tick(known[0], scheduler.optimizer, call_site())
 
@@ -58,24 +57,24 @@ class Schedulers:
         # A wrapper shares its groups with the optimizer inside, or copies their rates to it.
         groups = {id(group) for group in optimizer.param_groups}
         inner = innermost(optimizer)
-        self._registry.owner(inner)
+        self.observed.registry.owner(inner)
         schedule.drives = frozenset(
             owner.opt
-            for owner in self._registry.owners.values()
+            for owner in self.observed.registry.owners.values()
             if (other := owner.optimizer()) and (other is inner or id(other.param_groups[0]) in groups)
         )
-        self._emit(Tick(schedule, site))
+        self.observed.emit(Tick(schedule, site))
 
     def _next_batch(self, batches: Any) -> Any:
         if batches._num_yielded == 0:
-            self._passes[batches] = self._steps()
-        elif 0 <= self._passes.get(batches, -1) < self._steps():
+            self._passes[batches] = self.observed.steps
+        elif 0 <= self._passes.get(batches, -1) < self.observed.steps:
             began, self._passes[batches] = self._passes[batches], -1
             if began != self._epoch_began:  # loaders that are zipped begin one epoch between them
                 self._epoch_began = began
-                self._emit(Epoch(finished=False))
+                self.observed.emit(Epoch(finished=False))
         return batches
 
     def _got_batch(self, batches: Any, _: object, error: BaseException | None) -> None:
         if isinstance(error, StopIteration) and self._passes.pop(batches, 0) == -1:
-            self._emit(Epoch(finished=True))
+            self.observed.emit(Epoch(finished=True))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gradtight.audit.events import PutBack
-from gradtight.audit.observer.registry import Slot, params_of
+from gradtight.audit.observer.registry import Leaf, params_of
 from gradtight.probe.sites import Site, call_site
 
 
@@ -25,42 +25,42 @@ class Aside:
 
     def __init__(self) -> None:
         self._taken: dict[int, _Taken] = {}
-        self._latest: dict[Slot, weakref.ref[Tensor]] = {}
-        self._returned: dict[tuple[Site, Site], dict[Slot, int]] = defaultdict(dict)
+        self._latest: dict[Leaf, weakref.ref[Tensor]] = {}
+        self._returned: dict[tuple[Site, Site], dict[Leaf, int]] = defaultdict(dict)
 
-    def replaced(self, slot: Slot, old: Tensor | None, new: Tensor | None) -> None:
+    def replaced(self, leaf: Leaf, old: Tensor | None, new: Tensor | None) -> None:
         """The program has assigned `new` to a `.grad` that held `old`."""
-        backward, slot.writer = slot.writer, None
-        if old is not None and slot.fetches:
+        backward, leaf.writer = leaf.writer, None
+        if old is not None and leaf.fetches:
             key = id(old)
-            self._latest[slot] = reference = weakref.ref(old, lambda _: self._taken.pop(key, None))
+            self._latest[leaf] = reference = weakref.ref(old, lambda _: self._taken.pop(key, None))
             # Setting it aside takes one fetch. After more, the program may have had what it wanted of it.
-            if backward and slot.fetches == 1:
+            if backward and leaf.fetches == 1:
                 # Private: the version counter, which every in-place operation raises.
-                self._taken[key] = _Taken(reference, old._version, backward, _steps(slot))
+                self._taken[key] = _Taken(reference, old._version, backward, _steps(leaf))
         taken = self._taken.get(id(new))
-        if taken and new is not None and _steps(slot) > taken.steps:
+        if taken and new is not None and _steps(leaf) > taken.steps:
             del self._taken[id(new)]
             if new._version == taken.version:
-                self._returned[taken.backward, call_site()][slot] = id(new)
+                self._returned[taken.backward, call_site()][leaf] = id(new)
 
     def let_go(self, gradient: Tensor) -> None:
         """`Module.to` takes a gradient out to swap its contents, which torch refuses under a weak reference."""
         self._taken.pop(id(gradient), None)
-        self._latest = {slot: known for slot, known in self._latest.items() if known() is not gradient}
+        self._latest = {leaf: known for leaf, known in self._latest.items() if known() is not gradient}
 
-    def kept(self) -> list[Slot]:
+    def kept(self) -> list[Leaf]:
         """Those whose gradient has been taken out since the last call, and is still alive."""
         latest, self._latest = self._latest, {}
-        return [slot for slot, gradient in latest.items() if gradient() is not None]
+        return [leaf for leaf, gradient in latest.items() if gradient() is not None]
 
     def put_back(self) -> Iterator[PutBack]:
-        """What has come back since the last call. The slots' states must be up to date."""
+        """What has come back since the last call. The leaves' states must be up to date."""
         while self._returned:
-            (backward, site), slots = self._returned.popitem()
-            held = [slot for slot, key in slots.items() if slot.state and slot.state[0] == key]
-            yield PutBack(params_of(slots), backward, site, params_of(held))
+            (backward, site), leaves = self._returned.popitem()
+            held = [leaf for leaf, key in leaves.items() if leaf.state and leaf.state[0] == key]
+            yield PutBack(params_of(leaves), backward, site, params_of(held))
 
 
-def _steps(slot: Slot) -> int:
-    return sum(opt.steps for opt in slot.param.owners)
+def _steps(leaf: Leaf) -> int:
+    return sum(opt.steps for opt in leaf.param.owners)

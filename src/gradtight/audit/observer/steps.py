@@ -2,143 +2,130 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable
 
-from gradtight.audit.events import Event, Opt, Read, Step
-from gradtight.audit.observer.backwards import Passes
-from gradtight.audit.observer.gradients import Gradients, gradient_of
-from gradtight.audit.observer.nan_weights import find_ruin
-from gradtight.audit.observer.registry import Owner, Registry, Slot, params_of
-from gradtight.audit.observer.replicas import Replicas
-from gradtight.audit.observer.sampling import Attention
-from gradtight.audit.observer.trace.full_trace import CloseUp
+from gradtight.audit.events import Opt, Read, Step
+from gradtight.audit.observer.backwards import Backwards
+from gradtight.audit.observer.gradients import Gradients
+from gradtight.audit.observer.probe import LiveStep, Observed, Probe
+from gradtight.audit.observer.registry import Leaf, Owner, params_of
+from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.steps import StepCall
 from gradtight.probe.values import fingerprint, is_finite, norms
 
 
-@dataclass(slots=True)
-class _Pending:
-    step: Step
-    slots: list[Slot]
-    weights: list[float] | None
-    """Taken for an optimizer from outside torch, whose `step` may be only gathering gradient."""
-
-
-class Updates:
-    """A step is reported when it ends, so that what it did to the weights can be checked."""
+class Steps:
+    """A step is reported when it ends, so that what it did to the weights can be checked. Then `ended` is called."""
 
     def __init__(
         self,
-        registry: Registry,
+        observed: Observed,
         gradients: Gradients,
-        closeup: CloseUp,
-        passes: Passes,
-        replicas: Replicas,
-        attention: Attention,
-        emit: Callable[[Event], object],
+        trace: FullTrace,
+        backwards: Backwards,
         ended: Callable[[], object],
     ) -> None:
-        self.pending: _Pending | None = None
-        self.dozed: Counter[Opt] = Counter()
-        self._registry = registry
+        self.pending: Step | None = None
+        self.unexamined: Counter[Opt] = Counter()
+        """The steps that sampling has skipped."""
+        self._observed = observed
+        self._registry = observed.registry
+        self._sampling = observed.sampling
         self._gradients = gradients
-        self._closeup = closeup
-        self._passes = passes
-        self._replicas = replicas
-        self._attention = attention
-        self._emit = emit
+        self._trace = trace
+        self._backwards = backwards
         self._ended = ended
+        # By optimizer, as one may step inside another's closure.
+        self._running: dict[int, LiveStep] = {}
+        # Taken for an optimizer from outside torch, whose `step` may be only gathering gradient.
+        self._weights_before: list[float] | None = None
 
     def step_begin(self, call: StepCall) -> None:
-        self._gradients.busy = False
+        self._gradients.in_torch = False
 
     def step_ready(self, call: StepCall) -> None:
         self.flush()
         self._registry.refresh()
-        known = self._registry.owners.get(id(call.optimizer)) if self._attention.dozing else None
+        known = self._registry.owners.get(id(call.optimizer)) if self._sampling.skipping else None
         owner = known or self._registry.owner(call.optimizer)
         if owner is None:
             return
-        self._closeup.before_step()
-        held = [(s, g) for s in owner.slots if (t := s.tensor()) is not None and (g := gradient_of(t)) is not None]
-        slots = [slot for slot, _ in held]
-        skips = self._attention.skips((call.site, owner.opt, len(slots)))
-        safe = skips and self._passes.last_risk < owner.last_pass
-        owner.last_pass = self._attention.passes
-        norm = None if safe or call.skipped else math.hypot(*norms([g for _, g in held])) / call.grad_scale
-        if safe or (skips and norm is not None and math.isfinite(norm)):
-            self.dozed[owner.opt] += call.rounds == 1
-        else:
-            self._attention.wake()
-            self._passes.catch_up(owner.slots)
-            if norm is None or not math.isfinite(norm):  # perhaps because some network's weights already are
-                self._check_weights(self._registry.owners.values())
-            standard = type(call.optimizer).__module__.startswith("torch.")
-            weights = None if standard or call.skipped else _ends(slots)
-            self.pending = _Pending(self._describe(owner, call, slots, norm), slots, weights)
+        self._trace.before_step()
+        leaves = [leaf for leaf in owner.leaves if leaf.gradient() is not None]
+        step = self._running[id(call.optimizer)] = LiveStep(call, owner, leaves, self._examine(call, owner, leaves))
+        self._observed.notify(Probe.step_ready, step)
+        if step.event:
+            from_torch = type(call.optimizer).__module__.startswith("torch.")
+            self._weights_before = None if from_torch or call.skipped else _outer_weights(leaves)
+            self.pending = step.event
         if not call.skipped:
-            self._closeup.stepped(owner, slots, call.site)
-            if call.rounds == 1:
-                self._replicas.sample(owner, call.site)
-                owner.opt.steps += 1
-        self._gradients.busy = True
+            self._trace.stepped(owner, leaves)
+            owner.opt.steps += call.rounds == 1
+        self._gradients.in_torch = True
 
     def step_end(self, call: StepCall) -> None:
-        self._gradients.busy = False
+        self._gradients.in_torch = False
         try:
-            if pending := self.pending:
-                self.pending = None
-                self._conclude(pending)
-            owner = self._registry.owners.get(id(call.optimizer))
-            # NaN in rows that no batch uses never shows in a loss. Looking at steps 1, 2, 4, ... costs next to nothing.
-            if owner and not call.skipped and owner.opt.steps.bit_count() == 1:
-                self._check_weights([owner])
-            was_dozing = self._attention.dozing
-            if not self._passes.running:
-                self._attention.rest()
-            if not (was_dozing and self._attention.dozing):
-                self._closeup.resume()
-                if self._attention.dozing:
-                    self._gradients.pause()
+            if step := self._running.pop(id(call.optimizer), None):
+                self._conclude(step.leaves)
+                self._observed.notify(Probe.step_end, step)
+            self._resample()
         finally:
             if call.outer is None:
+                self._observed.steps += 1
                 self._ended()
 
     def flush(self) -> None:
         """Something has happened inside a step, such as another round of its closure."""
-        if pending := self.pending:
-            self.pending = None
-            self._emit(pending.step)
+        event, self.pending = self.pending, None
+        if event:
+            self._observed.emit(event)
 
-    def _check_weights(self, owners: Iterable[Owner]) -> None:
-        for owner in list(owners):
-            if not owner.ruined and (ruin := find_ruin(owner)):
-                owner.ruined = True
-                self._emit(ruin)
-
-    def _conclude(self, pending: _Pending) -> None:
-        step, slots = pending.step, pending.slots
-        if step.non_finite and all(is_finite(s.tensor()) for s in slots if s.param in step.non_finite):
-            step.non_finite = frozenset()
-        if pending.weights and step.norm and pending.weights == _ends(slots):
-            self._emit(Read(params_of(slots), consumed=True))
-        else:
-            self._emit(step)
-        if pending.weights is not None:
-            self._gradients.report_empty(slots)
-        self._gradients.accept(slots)
-
-    def _describe(self, owner: Owner, call: StepCall, slots: list[Slot], norm: float | None) -> Step:
-        trainable = params_of([slot for slot in owner.slots if slot.tensor().requires_grad])
-        step = Step(owner.opt, call.site, trainable, call.skipped, call.grad_scale, norm)
-        step.again, step.traced = call.rounds > 1, self._closeup.tracing
-        if norm is None or not math.isfinite(norm):
-            step.culprit = self._passes.culprit()
+    def _examine(self, call: StepCall, owner: Owner, leaves: list[Leaf]) -> Step | None:
+        """The step's event; None if it repeats a known pattern with a finite gradient."""
+        skips = self._sampling.skips((call.site, owner.opt, len(leaves)))
+        safe = skips and self._sampling.last_suspect < owner.last_backward
+        owner.last_backward = self._sampling.backwards
+        norm = None
+        if not (safe or call.skipped):
+            norm = math.hypot(*norms([leaf.gradient() for leaf in leaves])) / call.grad_scale
+        if safe or (skips and norm is not None and math.isfinite(norm)):
+            self.unexamined[owner.opt] += call.rounds == 1
+            return None
+        self._sampling.stop_skipping()
+        self._backwards.catch_up(owner.leaves)
+        trainable = params_of([leaf for leaf in owner.leaves if leaf.tensor().requires_grad])
+        event = Step(owner.opt, call.site, trainable, call.skipped, call.grad_scale, norm)
+        event.again, event.traced = call.rounds > 1, self._trace.tracing
         if norm is not None and not math.isfinite(norm):
-            step.non_finite = params_of(slot for slot in slots if not is_finite(gradient_of(slot.tensor())))
-        return step
+            event.non_finite = params_of(leaf for leaf in leaves if not is_finite(leaf.gradient()))
+        return event
+
+    def _conclude(self, leaves: list[Leaf]) -> None:
+        event, self.pending = self.pending, None
+        if event is None:
+            return
+        # The optimizer may have dealt with the NaN itself.
+        if event.non_finite and all(is_finite(leaf.tensor()) for leaf in leaves if leaf.param in event.non_finite):
+            event.non_finite = frozenset()
+        before = self._weights_before
+        only_gathered = before and event.norm and before == _outer_weights(leaves)
+        self._observed.emit(Read(params_of(leaves), consumed=True) if only_gathered else event)
+        if before is not None:
+            self._gradients.report_empty(leaves)
+        self._gradients.accept(leaves)
+
+    def _resample(self) -> None:
+        """Between two steps, skipping may begin or end."""
+        was_skipping = self._sampling.skipping
+        if not self._backwards.running:
+            self._sampling.step_ended()
+        if not (was_skipping and self._sampling.skipping):
+            self._trace.resume()
+            if self._sampling.skipping:
+                self._gradients.pause()
 
 
-def _ends(slots: list[Slot]) -> list[float]:
-    return [fingerprint(slot.tensor()) for slot in slots[:2] + slots[-2:]]
+def _outer_weights(leaves: list[Leaf]) -> list[float]:
+    """The first and last layers are enough to tell whether a step has moved anything."""
+    return [fingerprint(leaf.tensor()) for leaf in leaves[:2] + leaves[-2:]]

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from functools import reduce
 from operator import or_
 
+import torch
 from torch import Tensor, nn
 
 from gradtight._torch.node_kinds import SUMS, is_layer, is_linear, operation
@@ -27,7 +28,13 @@ _MONOTONE = frozenset(
 _MOST_OPTIMIZERS = 32
 
 
-class Walk:
+def now() -> int:
+    """The age that the next node will have."""
+    # Private: a fused step raises no version counter, so only this order shows what came first.
+    return int(torch._C._autograd._get_sequence_nr())
+
+
+class LossGraph:
     """It holds the graph: keep it no longer than the backward."""
 
     def __init__(self, losses: Iterable[Tensor], registry: Registry) -> None:

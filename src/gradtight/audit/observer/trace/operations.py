@@ -1,7 +1,5 @@
 """What each operation of a traced forward means for the gradient: a use, a cut, a sum, an edit."""
 
-import math
-import re
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
@@ -10,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradtight._torch.nodes import Node
-from gradtight.audit.events import Culprit, Cut, Param, Params
-from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
+from gradtight.audit.events import Cut, Param, Params
+from gradtight.audit.observer.probe import Observed, Operation, Probe
+from gradtight.audit.observer.registry import HIDDEN, INPUT
 from gradtight.audit.observer.trace.reach import reach
 from gradtight.audit.observer.trace.taint import Behind, Flow, Flows, merged, sources_of
 from gradtight.audit.observer.trace.terms import Operand
 from gradtight.probe.backwards import scales_of
 from gradtight.probe.nodes import OPERANDS, SITE, TAPPED
 from gradtight.probe.sites import Site, call_site, frames
-from gradtight.probe.values import address, extremes, is_finite
+from gradtight.probe.values import address
 
 SCALED = "scaled"
 _ADDS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__", "stack"})
@@ -27,7 +25,6 @@ _SUBTRACTS = frozenset({"sub", "sub_", "__sub__", "__rsub__", "__isub__", "rsub"
 _SCALINGS = frozenset({"mul", "mul_", "div", "div_", "true_divide", "__rdiv__", "normalize", "sign"})
 _EXITS = frozenset({"item", "tolist", "__float__", "numpy", "__array__"})
 _OF_FIRST = frozenset({"to", "type_as", "expand_as", "view_as", "reshape_as", "autograd.grad"})
-_CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|mean|std|var$|entropy|loss|attention")
 _GATHERS = frozenset({"all_gather", "all_gather_into_tensor", "all_gather_single"})
 _CONTAINERS = (list, tuple, dict)
 _SCALARS = frozenset({int, float, bool, str, type(None)})
@@ -51,11 +48,10 @@ def tensors_in(values: Any, depth: int = 3) -> list[Tensor]:
 
 
 class Operations:
-    def __init__(self, registry: Registry, in_module: Callable[[], bool]) -> None:
+    def __init__(self, observed: Observed, in_module: Callable[[], bool]) -> None:
         self.flows = Flows()
         self.used: dict[Param, Site] = {}
         self.on_data: set[Param] = set()
-        self.culprit: Culprit | None = None
         self.call: Site | None = None
         """Where the running network was called."""
         self.differentiated = 0
@@ -63,15 +59,16 @@ class Operations:
         """By the last backward, and so what an input's `.grad` was computed from."""
         self.scale = 1.0
         """Of the last `autograd.grad` on a scaled loss."""
-        self._registry = registry
+        self._observed = observed
+        self._registry = observed.registry
         self._in_module = in_module
         self._orphans: tuple[set[Param], set[Param]] = set(), set()
         self._no_grad: Site | None = None
 
     def saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         if name == "autograd.grad":
-            for slot in filter(None, map(self._registry.find, tensors_in([*args[1:2], kwargs.get("inputs")]))):
-                slot.always_read |= not slot.param.owners and slot.opaque  # an input, such as collocation points
+            for leaf in filter(None, map(self._registry.find, tensors_in([*args[1:2], kwargs.get("inputs")]))):
+                leaf.always_read |= not leaf.param.owners and leaf.opaque  # an input, such as collocation points
         if name == "_set_grad_enabled":
             self._no_grad = None if args[0] else self._no_grad or call_site()
         elif name in ("register_hook", "retain_grad"):
@@ -84,25 +81,26 @@ class Operations:
                 self.flows.left_torch(result, Cut(name, call_site()), flow)
         elif name == "broadcast_tensors":
             for given, output in zip(tensors_in(args), result, strict=True):
-                self._computed(name, [given], [given], [output])
+                self._computed(Operation(name, [given], {}, [given], [output]))
         elif name in _GATHERS and len(args) > 1:
-            self._computed(name, args, tensors_in(args[1]), tensors_in(args[0]))
+            self._computed(Operation(name, args, kwargs, tensors_in(args[1]), tensors_in(args[0])))
         elif name in _ENTRIES:
             self._entered(name, args[name == "new_tensor" :][:1], result)
         elif outputs := tensors_in(args[0] if name == "__setitem__" else result):
             if name in _OF_FIRST:
-                self._computed(name, args, tensors_in(args[:1]), outputs)
+                self._computed(Operation(name, args, kwargs, tensors_in(args[:1]), outputs))
             elif not (name.endswith("_like") or name.startswith("new_")):
-                self._computed(name, args, tensors_in([*args, *kwargs.values()]), outputs)
+                self._computed(Operation(name, args, kwargs, tensors_in([*args, *kwargs.values()]), outputs))
 
     def _entered(self, name: str, data: Sequence[Any], result: Tensor) -> None:
         if tensors := tensors_in(data):
-            self._computed(name, data, tensors, [result])
+            self._computed(Operation(name, data, {}, tensors, [result]))
         elif data:
             numbers = data[0][:16] if isinstance(data[0], list | tuple) else data
             self.flows.put(result, merged(map(self.flows.of_number, numbers)))
 
-    def _computed(self, name: str, args: Sequence[Any], inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def _computed(self, operation: Operation) -> None:
+        name, args, _, inputs, outputs = operation
         node: Node = next((output.grad_fn for output in outputs if output.grad_fn), None)
         if node and SITE not in node.metadata:
             node.metadata[SITE] = call_site()
@@ -120,17 +118,16 @@ class Operations:
         for output in outputs:
             if not isinstance(output, nn.Parameter):
                 self.flows.put(output, flow)
-        if self.culprit is None and _CAN_FAIL.search(name) and outputs[0].is_floating_point():
-            self._check(name, inputs, outputs[0])
+        self._observed.notify(Probe.operation, operation)
 
     def _note_uses(self, inputs: list[Tensor]) -> None:
-        slots = [slot for slot in map(self._registry.find, inputs) if slot]
-        if first := [slot.param for slot in slots if slot.param not in self.used]:
+        leaves = [leaf for leaf in map(self._registry.find, inputs) if leaf]
+        if first := [leaf.param for leaf in leaves if leaf.param not in self.used]:
             self.used.update(dict.fromkeys(first, call_site()))
-        others = [tensor for tensor in inputs if not self._registry.find(tensor)] if slots else []
+        others = [tensor for tensor in inputs if not self._registry.find(tensor)] if leaves else []
         if others and not any(tensor.grad_fn or self.flows.of(tensor) for tensor in others):
-            self.on_data.update(slot.param for slot in slots if slot.param.owners)
-        if (orphans := [slot.param for slot in slots if not slot.param.owners]) and len(slots) < len(inputs):
+            self.on_data.update(leaf.param for leaf in leaves if leaf.param.owners)
+        if (orphans := [leaf.param for leaf in leaves if not leaf.param.owners]) and len(leaves) < len(inputs):
             masks = [self._live(tensor) for tensor in inputs]
             on_output = any(mask & owner.mask for mask in masks for owner in self._registry.owners.values())
             self._orphans[on_output].update(orphans)
@@ -148,16 +145,16 @@ class Operations:
                     derivative = name in ("autograd.grad", "grad")
                     sources = frozenset() if derivative else sources_of(tensor.grad_fn)
                     flows.append({self._cut(name): Behind(mask, sources)})
-            elif (slot := self._registry.find(tensor)) and slot.param.owners:
+            elif (leaf := self._registry.find(tensor)) and leaf.param.owners:
                 outermost = self.call if self._in_module() and self.call else call_site()
-                flows.append({Cut("frozen", outermost): Behind(slot.bit)})
+                flows.append({Cut("frozen", outermost): Behind(leaf.bit)})
         return merged(flows)
 
     def _live(self, tensor: Tensor) -> int:
         if tensor.grad_fn:
             return reach(tensor.grad_fn, self._registry) & ~(INPUT | HIDDEN)
-        slot = self._registry.find(tensor)
-        return slot.bit if slot else 0
+        leaf = self._registry.find(tensor)
+        return leaf.bit if leaf else 0
 
     def _cut(self, name: str) -> Cut:
         if torch.is_grad_enabled() or name in _EXITS:
@@ -200,13 +197,6 @@ class Operations:
         elif self.scale > 1 and any(cut.how == SCALED for cut in flow) and _unscales(name, args, self.scale):
             return {cut: behind for cut, behind in flow.items() if cut.how != SCALED}
         return flow
-
-    def _check(self, name: str, inputs: list[Tensor], output: Tensor) -> None:
-        low, high = extremes(output)
-        # -Inf alone is how masks are written.
-        bad = not high < math.inf or (low == -math.inf and name.startswith("log") and "softmax" not in name)
-        if bad and all(is_finite(each) or extremes(each)[1] < math.inf for each in inputs if each is not output):
-            self.culprit = Culprit(name.strip("_"), call_site(), in_backward=False)
 
 
 def _unscales(name: str, args: Sequence[Any], scale: float) -> bool:

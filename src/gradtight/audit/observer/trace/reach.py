@@ -27,10 +27,10 @@ def inputs_first(roots: Iterable[Node], done: Callable[[Node], bool] = lambda _:
 
 def own_bits(node: Node, registry: Registry) -> int:
     if is_leaf(node):
-        leaf = node.variable
-        if slot := registry.find(leaf):
-            return slot.bit
-        return registry.slot(leaf).bit if type(leaf) is nn.Parameter else INPUT
+        tensor = node.variable
+        if leaf := registry.find(tensor):
+            return leaf.bit
+        return registry.leaf(tensor).bit if type(tensor) is nn.Parameter else INPUT
     # A reentrant checkpoint's parameters are in a graph that does not exist yet.
     function = function_of(node)
     return HIDDEN if function and backward_code(function) in registry.reentrant else 0

@@ -1,52 +1,80 @@
 """Parts of a graph that were computed from weights which have changed since."""
 
+import math
 import threading
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-import torch
-
-from gradtight._torch.node_kinds import operation
-from gradtight._torch.nodes import Node, is_leaf, saved_tensors
-from gradtight.audit.events import Opt, Stale
-from gradtight.audit.observer.registry import Slot
-from gradtight.audit.observer.trace.graph import Walk
-from gradtight.probe.sites import Site
+from gradtight.audit.events import Graph, Opt, Stale
+from gradtight.audit.observer.probe import LiveStep, Observed, Probe
+from gradtight.audit.observer.registry import Leaf
+from gradtight.audit.observer.trace.graph import LossGraph, now
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.nodes import Node, is_leaf, operation, saved
+from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import address
 
 Kind = Literal["graph", "cast"]
-
-
-def now() -> int:
-    """The age that the next node will have."""
-    # Private: a fused step raises no version counter, so only this order shows what came first.
-    return int(torch._C._autograd._get_sequence_nr())
+_MOST_CHANGES = 256
 
 
 @dataclass(eq=False, slots=True)
 class Change:
     """An optimizer's step, or an edit by hand."""
 
-    slots: list[Slot]
+    leaves: list[Leaf]
     site: Site
     by: Opt | None
     age: int
     thread: int
 
 
-def find_stale(walk: Walk, changes: list[Change]) -> list[Stale]:
+class StaleWeightsProbe(Probe):
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
+        # The last change by each optimizer, and by each line that edits.
+        self._changes: dict[Opt | Site, Change] = {}
+        self._unedited: dict[Leaf, float] = {}
+
+    def step_ready(self, step: LiveStep) -> None:
+        if not step.call.skipped:
+            self._changed(step.owner.opt, step.leaves, step.call.site)
+            self._unedited.clear()
+
+    def weight_edited(self, leaf: Leaf, before: float, after: float) -> None:
+        original = self._unedited.setdefault(leaf, before)
+        if original != before and math.isclose(after, original, rel_tol=1e-6):  # put back as it was
+            for change in self._changes.values():
+                change.leaves = [other for other in change.leaves if change.by or other is not leaf]
+        else:
+            site = call_site()
+            known = self._changes.get(site)
+            in_same_loop = known.leaves if known and known.age == now() else []
+            self._changed(site, [*in_same_loop, leaf], site)
+
+    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: Graph) -> None:
+        described.stale = find_stale(graph, list(self._changes.values()))
+
+    def _changed(self, key: Opt | Site, leaves: list[Leaf], site: Site) -> None:
+        if len(self._changes) >= _MOST_CHANGES:
+            self._changes.clear()
+        by = key if isinstance(key, Opt) else None
+        self._changes[key] = Change(leaves, site, by, now(), threading.get_ident())
+
+
+def find_stale(walk: LossGraph, changes: list[Change]) -> list[Stale]:
     oldest = min((age for age in walk.age.values() if age >= 0), default=None)
     recent = [c for c in changes if oldest is not None and c.age > oldest and c.thread == threading.get_ident()]
     if not recent:
         return []
-    by_storage: dict[int, tuple[Change, Slot]] = {}
+    by_storage: dict[int, tuple[Change, Leaf]] = {}
     by_bit: dict[int, Change] = {}
     for change in sorted(recent, key=lambda change: change.age):
-        for slot in change.slots:
-            if (tensor := slot.tensor()) is not None and address(tensor):
-                by_storage[address(tensor)] = change, slot
-                by_bit[slot.bit] = change
+        for leaf in change.leaves:
+            if (tensor := leaf.tensor()) is not None and address(tensor):
+                by_storage[address(tensor)] = change, leaf
+                by_bit[leaf.bit] = change
     found: dict[tuple[Kind, Change], list[tuple[Node, int, int]]] = defaultdict(list)
     for node, children in walk.edges.items():
         for tensor in saved_tensors(node).values():
@@ -60,7 +88,7 @@ def find_stale(walk: Walk, changes: list[Change]) -> list[Stale]:
     return [_stale(walk, kind, change, hits) for (kind, change), hits in found.items()]
 
 
-def _needing(walk: Walk, node: Node, weight: int) -> int:
+def _needing(walk: LossGraph, node: Node, weight: int) -> int:
     """The parameters whose gradient this node computes from the weight. A layer's own do not need it."""
     if node in walk.weights:
         return walk.reach[node]
@@ -75,7 +103,7 @@ def _is_bias(node: Node) -> bool:
     return is_leaf(node) and node.variable.ndim == 1
 
 
-def _stale(walk: Walk, kind: Kind, change: Change, hits: list[tuple[Node, int, int]]) -> Stale:
+def _stale(walk: LossGraph, kind: Kind, change: Change, hits: list[tuple[Node, int, int]]) -> Stale:
     weights = affected = 0
     for _, weight, needing in hits:
         weights |= weight

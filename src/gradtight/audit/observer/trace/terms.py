@@ -5,7 +5,7 @@ from typing import NamedTuple
 from gradtight._torch.nodes import Node, is_leaf, is_scalar
 from gradtight.audit.events import Cut, Params, Term
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
-from gradtight.audit.observer.trace.graph import Walk
+from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.audit.observer.trace.reach import inputs_first
 from gradtight.audit.observer.trace.taint import Flow
 from gradtight.probe.nodes import OPERANDS, SITE
@@ -24,14 +24,14 @@ class Operand(NamedTuple):
     """Added as one number for each sample."""
 
 
-def find_sums(walk: Walk) -> frozenset[Site]:
+def find_sums(walk: LossGraph) -> frozenset[Site]:
     """Where the loss's terms were added up, leaving out sums with a 0 that stands in for an absent term."""
     sums = [(node.metadata[SITE], node.metadata[OPERANDS]) for node in walk.spine if _is_sum(node)]
     absent = {site for site, sides in sums if any(side.age is None and side.value == 0 for side in sides[1:])}
     return frozenset(site for site, _ in sums) - absent
 
 
-def find_terms(walk: Walk) -> list[Term]:
+def find_terms(walk: LossGraph) -> list[Term]:
     operands = [(n.metadata[SITE], side) for n in walk.spine if _is_sum(n) for side in n.metadata[OPERANDS]]
     if not any(operand.flow for _, operand in operands):
         return []
@@ -62,8 +62,8 @@ def find_terms(walk: Walk) -> list[Term]:
 def behind(flow: Flow, registry: Registry, trainable: bool = False) -> dict[Cut, Params]:
     found = {}
     for cut, (mask, _) in flow.items():
-        slots = registry.slots_in(mask)
-        if params := [s.param for s in slots if not trainable or getattr(s.tensor(), "requires_grad", False)]:
+        leaves = registry.leaves_in(mask)
+        if params := [s.param for s in leaves if not trainable or getattr(s.tensor(), "requires_grad", False)]:
             found[cut] = frozenset(params)
     return found
 
@@ -72,7 +72,7 @@ def _is_sum(node: Node) -> bool:
     return not is_leaf(node) and OPERANDS in node.metadata
 
 
-def _surrogates(walk: Walk, operands: list[tuple[Site, Operand]]) -> set[Site]:
+def _surrogates(walk: LossGraph, operands: list[tuple[Site, Operand]]) -> set[Site]:
     """Sums that swap a live term's value for another and keep its gradient: `s - s.detach() + hard`."""
     own = {node._sequence_nr() for node in walk.edges if node in walk.spine or is_scalar(node)}
     return {

@@ -1,0 +1,109 @@
+"""How a rule sees the live program, tensors included, without a change to the observer."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Concatenate, NamedTuple, ParamSpec
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradtight.audit.events import Graph, Step
+from gradtight.audit.observer.registry import Leaf, Owner, Registry
+from gradtight.audit.observer.sampling import Sampling
+from gradtight.audit.observer.trace.graph import LossGraph
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.steps import StepCall
+
+P = ParamSpec("P")
+
+
+class Operation(NamedTuple):
+    """A call of a torch function that has returned."""
+
+    name: str
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    inputs: list[Tensor]
+    """Those whose values went into the outputs: not the `y` of `x.type_as(y)`."""
+    outputs: list[Tensor]
+
+
+@dataclass(slots=True)
+class LiveStep:
+    call: StepCall
+    owner: Owner
+    leaves: list[Leaf]
+    """The optimizer's parameters that have a gradient."""
+    event: Step | None
+    """What the observer will emit when the step ends; None where sampling skips the step."""
+
+
+class Probe:
+    """A rule's live half. Override what the rule needs: a method that is left alone is never called.
+
+    A probe tells what it has seen through `observed.emit`, in records that hold no tensor. To see any other call of
+    torch, it patches that through `observed.hooks`. Work on values belongs in a full trace.
+    """
+
+    def __init__(self, observed: "Observed") -> None:
+        self.observed = observed
+
+    def found(self, thing: Optimizer | LRScheduler) -> None:
+        """It was made before the audit began."""
+
+    def module_called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """In a full trace, for each call that no other module made."""
+
+    def operation(self, operation: Operation) -> None:
+        """In a full trace, for each operation that computes a tensor."""
+
+    def weight_edited(self, leaf: Leaf, before: float, after: float) -> None:
+        """In a full trace, the program has changed a trained weight in place. The numbers are its fingerprints."""
+
+    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: Graph) -> None:
+        """Ahead of a backward in a full trace, or after any that has failed. `described` goes into its event."""
+
+    def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:
+        """For every backward. The graph is walked only in a full trace."""
+
+    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
+        """For every backward, ahead of its event."""
+
+    def step_ready(self, step: LiveStep) -> None:
+        """For every step, once its gradients are final and before it is counted. L-BFGS has several rounds."""
+
+    def step_end(self, step: LiveStep) -> None:
+        """For every step, once the weights have moved and its event has been emitted."""
+
+    def unchecked(self) -> list[str]:
+        """What the probe could not see, for the report."""
+        return []
+
+
+class Observed:
+    """What the observer's parts and the probes share."""
+
+    def __init__(self, hooks: Hooks, registry: Registry, sampling: Sampling, emit: Callable[[Any], object]) -> None:
+        self.hooks = hooks
+        self.registry = registry
+        self.sampling = sampling
+        self.emit = emit
+        self.steps = 0
+        """Of all optimizers together."""
+        self._subscribers: dict[str, list[Callable[..., None]]] = defaultdict(list)
+
+    def subscribe(self, probe: Probe) -> None:
+        for name, default in vars(Probe).items():
+            if callable(default) and getattr(type(probe), name) is not default:
+                self._subscribers[name].append(getattr(probe, name))
+
+    def notify(self, method: Callable[Concatenate[Probe, P], None], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Call this method of each probe that has its own. One that fails does not blind the others."""
+        for subscriber in self._subscribers[method.__name__]:
+            try:
+                subscriber(*args, **kwargs)
+            except Exception as error:
+                self.hooks.failed(error)
