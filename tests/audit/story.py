@@ -35,11 +35,11 @@ class Story:
         self.tell = self.ledger.fold
 
     def backward(self, line, written, scale=1.0, failed=False, **graph):
-        seen = e.Graph(**{"reached": written, "traced": True, **graph})
+        seen = e.GraphSummary(**{"reached": written, "traced": True, **graph})
         self.tell(e.Backward(at(line), written, frozenset({scale}), graph=seen, failed=failed))
 
     def step(self, line, opt, **facts):
-        self.tell(e.Step(opt, at(line), **{"trainable": frozenset(opt.params), "traced": True, **facts}))
+        self.tell(e.OptimizerStep(opt, at(line), **{"trainable": frozenset(opt.params), "traced": True, **facts}))
 
     def clear(self, line, opt):
         self.tell(e.Clear(frozenset(opt.params), at(line)))

@@ -22,9 +22,9 @@ def a_new_optimizer_each_time(story, opt, net):
     inner = optimizer("inner", latent)
     story.update(20, inner, latent | net)
     story.update(10, opt)
-    story.tell(e.Gone(inner))
+    story.tell(e.Freed(inner))
     for param in latent:
-        story.tell(e.Gone(param))
+        story.tell(e.Freed(param))
 
 
 @pytest.mark.parametrize("iteration", [never_cleared, a_new_optimizer_each_time])

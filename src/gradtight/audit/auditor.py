@@ -16,7 +16,9 @@ from gradtight.audit.summary import REPORT_IT, summarise
 class Auditor:
     def __init__(self, stepped: Callable[[], object] = lambda: None) -> None:
         self.ledger = Ledger()
-        self.observer = Observer(self.ledger.fold, stepped, [NanWeights, NanOriginProbe, StaleWeightsProbe, Replicas, Schedulers])
+        self.observer = Observer(
+            self.ledger.fold, stepped, [NanWeights, NanOriginProbe, StaleWeightsProbe, Replicas, Schedulers]
+        )
         self.replicas = next(probe for probe in self.observer.probes if isinstance(probe, Replicas))
 
     def report(self, error: BaseException | None, complete: bool) -> Report:

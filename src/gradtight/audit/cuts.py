@@ -1,6 +1,6 @@
 """What each kind of cut does to a gradient, and how to mend it."""
 
-from gradtight.audit.events import Cut
+from gradtight.audit.events import StopGradient
 
 _NUMBER = "becomes a Python number here", "keep the value a tensor at {line}"
 _ARRAY = "becomes a NumPy array here", "from {line} on, compute it with torch's own functions"
@@ -44,10 +44,10 @@ _WORDS = {
 }
 
 
-def describe(cut: Cut) -> str:
+def describe(cut: StopGradient) -> str:
     """A remark on its line."""
     return _WORDS.get(cut.how, _OTHER)[0].format(how=cut.how)
 
 
-def remedy(cut: Cut) -> str:
+def remedy(cut: StopGradient) -> str:
     return _WORDS.get(cut.how, _OTHER)[1].format(line=f"line {cut.site.line.number}")

@@ -56,7 +56,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Cut:
+class StopGradient:
     """A place where a value goes on without its gradient."""
 
     how: str
@@ -70,7 +70,7 @@ class Term:
 
     site: Site
     live: Params
-    dead: dict[Cut, Params]
+    dead: dict[StopGradient, Params]
     doubtful: bool = False
     """A difference of whole tensors, where a constant side is usually a target or a baseline."""
     open_ended: bool = False
@@ -80,7 +80,7 @@ class Term:
 
 
 @dataclass(frozen=True)
-class Stale:
+class StaleWeights:
     """Weights changed at `changed`, and the backward still relies on what they were before."""
 
     kind: Literal["graph", "cast"]
@@ -92,7 +92,7 @@ class Stale:
 
 
 @dataclass
-class Graph:
+class GraphSummary:
     """What a close look at one backward's graph shows."""
 
     reached: Params = frozenset()
@@ -123,20 +123,20 @@ class Graph:
     traced: bool = False
     """The forward was followed operation by operation, so `cuts`, `terms` and `tapped` are complete."""
     made: Site | None = None
-    cuts: dict[Cut, Params] = field(default_factory=dict)
+    stops: dict[StopGradient, Params] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
     sums: frozenset[Site] = frozenset()
     """Where terms were added up, dead or not."""
-    flat: dict[Cut, Params] = field(default_factory=dict)
+    flat: dict[StopGradient, Params] = field(default_factory=dict)
     """Parameters reached only through an operation whose derivative is zero everywhere."""
     scaled_penalty: tuple[Site, float] | None = None
     """An `autograd.grad` of a scaled loss whose result is in this loss, still scaled."""
-    stale: list[Stale] = field(default_factory=list)
+    stale: list[StaleWeights] = field(default_factory=list)
     work: dict[frozenset[Opt], float] = field(default_factory=dict)
     """Multiplications of the backward, by the optimizers whose gradient needs them."""
 
 
-Sketch = dict[Param, Any]
+GradientSample = dict[Param, Any]
 """A sample of each gradient, as a small vector on the CPU whose norm estimates the gradient's."""
 
 
@@ -146,14 +146,14 @@ class Backward:
     written: Params
     scales: frozenset[float] = frozenset({1.0})
     name: str | None = None
-    graph: Graph | None = None
-    sketch: Sketch | None = None
+    graph: GraphSummary | None = None
+    sample: GradientSample | None = None
     failed: bool = False
     finite: bool = True
 
 
 @dataclass(frozen=True)
-class Culprit:
+class NanOrigin:
     """The operation that first made a NaN or Inf."""
 
     operation: str | None
@@ -162,7 +162,7 @@ class Culprit:
 
 
 @dataclass(slots=True)
-class Step:
+class OptimizerStep:
     opt: Opt
     site: Site
     trainable: Params
@@ -170,7 +170,7 @@ class Step:
     grad_scale: float = 1.0
     norm: float | None = None
     non_finite: Params = frozenset()
-    culprit: Culprit | None = None
+    culprit: NanOrigin | None = None
     again: bool = False
     """A further round of one call, as L-BFGS makes."""
     traced: bool = False
@@ -218,7 +218,7 @@ class PutBack:
 
 
 @dataclass(slots=True)
-class AskScale:
+class ScaleRead:
     """The program has asked its scaler for the loss scale."""
 
 
@@ -230,7 +230,7 @@ class Edit:
 
 
 @dataclass(slots=True)
-class Ruin:
+class NonFiniteWeights:
     """Weights that this optimizer has stepped are NaN or Inf."""
 
     opt: Opt
@@ -279,7 +279,7 @@ class Forward:
 
 
 @dataclass(slots=True)
-class Tick:
+class SchedulerStep:
     """A scheduler has stepped; without a site, it has only been found."""
 
     schedule: Schedule
@@ -294,20 +294,20 @@ class Epoch:
 
 
 @dataclass(slots=True)
-class Wake:
+class UnexaminedSteps:
     """These steps went unexamined, and so did whatever happened to the gradients meanwhile."""
 
     steps: dict[Opt, int]
 
 
 @dataclass(slots=True)
-class Gone:
+class Freed:
     """The program has let go of this."""
 
     thing: Param | Opt
 
 
 Event = (
-    Backward | Step | Clear | Read | Assign | PutBack | Rescale | Unscale | AskScale | Clip
-    | Move | Edit | Ruin | Forward | Tick | Epoch | Wake | Gone
+    Backward | OptimizerStep | Clear | Read | Assign | PutBack | Rescale | Unscale | ScaleRead | Clip
+    | Move | Edit | NonFiniteWeights | Forward | SchedulerStep | Epoch | UnexaminedSteps | Freed
 )  # fmt: skip

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
 
-from gradtight.audit.events import Cut, Opt, Param
+from gradtight.audit.events import Opt, Param, StopGradient
 from gradtight.audit.ledger.history import Loss
 from gradtight.audit.record import Severity
 from gradtight.probe.sites import Site
@@ -29,7 +29,7 @@ class Fault:
     opt: Opt | None = None
     params: Iterable[Param] = ()
     loss: Loss | None = None
-    cuts: frozenset[Cut] = field(default_factory=frozenset)
+    cuts: frozenset[StopGradient] = field(default_factory=frozenset)
 
 
 def natural(name: str) -> list[str]:

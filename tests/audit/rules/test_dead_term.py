@@ -1,7 +1,7 @@
 from gradtight.audit import events as e
 from tests.audit.story import Story, at, two_players
 
-CUT = e.Cut("detach", at(5))
+CUT = e.StopGradient("detach", at(5))
 
 
 def with_terms(terms_of):

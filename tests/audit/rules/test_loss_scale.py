@@ -7,7 +7,7 @@ EVENTS = {
     "unscale": lambda net: e.Unscale(net, 1024.0, at(11)),
     "clip": lambda net: e.Clip(net, at(12), 1.0),
     "scaled clip": lambda net: e.Clip(net, at(12), 0.1 * 1024),
-    "ask": lambda net: e.AskScale(),
+    "ask": lambda net: e.ScaleRead(),
     "divide": lambda net: e.Rescale(net, 1 / 1024),
 }
 

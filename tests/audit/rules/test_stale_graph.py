@@ -4,7 +4,7 @@ from tests.audit.story import Story, at, two_players
 
 def run(kind, affects_generator=True, failed=False):
     gen, disc, opt_g, opt_d = two_players()
-    stale = e.Stale(kind, at(5), at(12), opt_d, disc, gen if affects_generator else disc)
+    stale = e.StaleWeights(kind, at(5), at(12), opt_d, disc, gen if affects_generator else disc)
     story = Story()
     for _ in range(4):
         story.update(10, opt_d)

@@ -13,8 +13,8 @@ def partly(runs=True, cut=None, reached_at=(), moves=False, **facts):
             story.forward(5, part)
         if moves:
             story.tell(e.Move(part))
-        cuts = {e.Cut(cut, at(6)): part} if cut else {}
-        story.update(10, opt, rest | part if step in reached_at else rest, cuts=cuts)
+        cuts = {e.StopGradient(cut, at(6)): part} if cut else {}
+        story.update(10, opt, rest | part if step in reached_at else rest, stops=cuts)
     return story.verdicts()
 
 
@@ -58,5 +58,5 @@ def test_a_derivative_of_zero():
     opt = optimizer("opt", encoder, decoder)
     story = Story()
     for _ in range(6):
-        story.update(10, opt, flat={e.Cut("round", at(6)): encoder})
+        story.update(10, opt, flat={e.StopGradient("round", at(6)): encoder})
     assert story.verdicts() == [("unreached", "error", 6)]

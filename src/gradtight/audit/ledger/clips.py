@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from gradtight.audit.events import Clip, Opt, Param, Step
+from gradtight.audit.events import Clip, Opt, OptimizerStep, Param
 from gradtight.audit.ledger.contributions import Deposit
 from gradtight.audit.ledger.history import Clipping, History, Loss, Opts
 
@@ -56,7 +56,7 @@ class ClipBook:
         self._standing.pop(opt, None)
         self._overtaken.pop(opt, None)
 
-    def stepped(self, step: Step, deposits: list[Deposit]) -> None:
+    def stepped(self, step: OptimizerStep, deposits: list[Deposit]) -> None:
         opt = step.opt
         standing, overtaken = self._standing.pop(opt, {}), self._overtaken.pop(opt, {})
         recent, self._recent = self._recent, set()

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from gradtight.audit.events import Param, Params, Sketch
+from gradtight.audit.events import GradientSample, Param, Params
 from gradtight.audit.ledger.history import Loss, Opts
 from gradtight.probe.sites import Site
 
@@ -18,7 +18,7 @@ class Deposit:
     owners: Opts
     scales: frozenset[float] = frozenset()
     """The AMP scales that it was computed at; empty if unknown."""
-    sketch: Sketch | None = None
+    sketch: GradientSample | None = None
     count: int = 1
     divided: float = 1.0
     unscales: tuple[Site, ...] = ()
@@ -70,13 +70,13 @@ def _first_made(entry: tuple[Opts, list[Param]]) -> list[int]:
     return sorted(opt.number for opt in entry[0])
 
 
-def added(sketches: list[Sketch]) -> Sketch:
-    total: Sketch = {}
+def added(sketches: list[GradientSample]) -> GradientSample:
+    total: GradientSample = {}
     for sketch in sketches:
         for param, values in sketch.items():
             total[param] = total[param] + values if param in total else values
     return total
 
 
-def dot(first: Sketch, second: Sketch) -> float:
+def dot(first: GradientSample, second: GradientSample) -> float:
     return math.fsum(float(values @ second[param]) for param, values in first.items() if param in second)

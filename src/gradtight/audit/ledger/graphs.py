@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from gradtight.audit.events import Graph, Sketch, Term
+from gradtight.audit.events import GradientSample, GraphSummary, Term
 from gradtight.audit.ledger.history import Loss, Repeat
 
 _MOST_KEPT = 64
@@ -12,7 +12,7 @@ _MOST_ORPHANS = 8192
 _ROUNDING = 1e-5
 
 
-def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
+def note_graph(loss: Loss, graph: GraphSummary, sketch: GradientSample | None) -> None:
     owned = {param for param in graph.reached if param.owners}
     loss.reached |= owned
     loss.unblocked |= owned.difference(*graph.flat.values())
@@ -32,7 +32,7 @@ def note_graph(loss: Loss, graph: Graph, sketch: Sketch | None) -> None:
     loss.tapped |= graph.tapped
     loss.made = graph.made or loss.made
     loss.work = graph.work
-    for known, found in ((loss.cuts, graph.cuts), (loss.flat, graph.flat)):
+    for known, found in ((loss.cuts, graph.stops), (loss.flat, graph.flat)):
         for cut, params in found.items():
             if cut in known or len(known) < _MOST_KEPT:
                 known.setdefault(cut, set()).update(param for param in params if param.owners)

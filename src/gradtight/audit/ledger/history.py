@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import Generic, Literal, NamedTuple, TypeVar
 
-from gradtight.audit.events import Culprit, Cut, Opt, Param, Ruin, Schedule, Stale, Term
+from gradtight.audit.events import NanOrigin, NonFiniteWeights, Opt, Param, Schedule, StaleWeights, StopGradient, Term
 from gradtight.probe.sites import Site
 
 Opts = frozenset[Opt]
@@ -75,10 +75,10 @@ class Loss:
     tapped: bool = False
     reached: set[Param] = field(default_factory=set)
     unblocked: set[Param] = field(default_factory=set)
-    cuts: dict[Cut, set[Param]] = field(default_factory=dict)
-    flat: dict[Cut, set[Param]] = field(default_factory=dict)
-    terms: dict[tuple[Site, Cut, Opts], "Repeat[Term]"] = field(default_factory=dict)
-    stale: dict[tuple[str, Site], "Repeat[Stale]"] = field(default_factory=dict)
+    cuts: dict[StopGradient, set[Param]] = field(default_factory=dict)
+    flat: dict[StopGradient, set[Param]] = field(default_factory=dict)
+    terms: dict[tuple[Site, StopGradient, Opts], "Repeat[Term]"] = field(default_factory=dict)
+    stale: dict[tuple[str, Site], "Repeat[StaleWeights]"] = field(default_factory=dict)
     scaled_penalty: "Repeat[tuple[Site, float]] | None" = None
     work: dict[Opts, float] = field(default_factory=dict)
 
@@ -181,7 +181,7 @@ class Course:
     norms: list[tuple[int, float]] = field(default_factory=list)
     norm_stride: int = 1
     non_finite: "NonFinite | None" = None
-    culprit: Culprit | None = None
+    culprit: NanOrigin | None = None
     searches: bool = False
     """It evaluates the loss several times in a step, and so finds its own step length."""
 
@@ -192,7 +192,7 @@ class NonFinite:
     site: Site
     loss: Loss | None
     params: frozenset[Param]
-    culprit: Culprit | None
+    culprit: NanOrigin | None
     order: int
     count: int = 0
 
@@ -279,7 +279,7 @@ class History:
     """Their gradient is taken during the backward, as FSDP does with gathered weights."""
     moved: Counter[Param] = field(default_factory=Counter)
     uses: dict[Param, Use] = field(default_factory=dict)
-    ruin: Ruin | None = None
+    ruin: NonFiniteWeights | None = None
     """The first weights to turn NaN or Inf, if no step had used such a gradient by then."""
     scale_asked: bool = False
     epochs_begun: int = 0

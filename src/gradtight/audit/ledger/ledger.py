@@ -35,7 +35,7 @@ class Ledger:
         self._bounds = Bounds(self.history)
         self._folds: dict[type, Callable[[Any], None]] = {
             e.Backward: self._backward,
-            e.Step: self._step,
+            e.OptimizerStep: self._step,
             e.Clear: self._clear,
             e.Read: self._read,
             e.Assign: self._assign,
@@ -43,15 +43,15 @@ class Ledger:
             e.Unscale: self._unscale,
             e.Clip: self._clip,
             e.PutBack: self._put_back,
-            e.AskScale: self._ask_scale,
+            e.ScaleRead: self._ask_scale,
             e.Move: self._reads.moved,
             e.Edit: self._reads.edited,
-            e.Ruin: self._ruin,
+            e.NonFiniteWeights: self._ruin,
             e.Forward: self._forward,
-            e.Tick: self._tick,
+            e.SchedulerStep: self._tick,
             e.Epoch: self._epoch,
-            e.Wake: self._wake,
-            e.Gone: self._gone,
+            e.UnexaminedSteps: self._wake,
+            e.Freed: self._gone,
         }
 
     def fold(self, event: e.Event) -> bool:
@@ -82,12 +82,12 @@ class Ledger:
         loss.scaled |= any(scale != 1 for scale in event.scales)
         if event.graph:
             known = len(loss.terms) + len(loss.stale)
-            note_graph(loss, event.graph, event.sketch)
+            note_graph(loss, event.graph, event.sample)
             self._sightings += len(loss.terms) + len(loss.stale) - known
         for deposit in self._deposits:
             deposit.latest = False
         for owners, params in groups.items():
-            sketch = event.sketch and {p: event.sketch[p] for p in params if p in event.sketch}
+            sketch = event.sample and {p: event.sample[p] for p in params if p in event.sample}
             deposit = Deposit(loss, params, owners, event.scales, sketch if owners else None, spoilt=not event.finite)
             self._deposits.append(deposit)
             if not owners:
@@ -96,7 +96,7 @@ class Ledger:
         self._steps.wrote(loss, event.written)
         self._clips.wrote(loss)
 
-    def _step(self, event: e.Step) -> None:
+    def _step(self, event: e.OptimizerStep) -> None:
         deposits = self._on(self._steps.params_of(event.opt))
         for deposit in deposits:
             if not deposit.used_by:
@@ -149,12 +149,12 @@ class Ledger:
             if held := params & event.held:  # a later step may yet use it
                 self._deposits = consolidated([*self._deposits, Deposit(loss, held, owners, read=True, latest=False)])
 
-    def _ask_scale(self, _: e.AskScale) -> None:
+    def _ask_scale(self, _: e.ScaleRead) -> None:
         self.history.scale_asked = True
         for deposit in self._deposits:
             deposit.scale_asked = True
 
-    def _ruin(self, event: e.Ruin) -> None:
+    def _ruin(self, event: e.NonFiniteWeights) -> None:
         if not (self.history.ruin or any(course.non_finite for course in self.history.courses.values())):
             self.history.ruin = event
 
@@ -199,7 +199,7 @@ class Ledger:
                 self.history.uses[param] = Use(site, event.site, returned)
         self._steps.ran(event.used)
 
-    def _tick(self, event: e.Tick) -> None:
+    def _tick(self, event: e.SchedulerStep) -> None:
         history = self.history
         driven = sum(history.course(opt).steps for opt in event.schedule.drives)
         if event.schedule not in history.schedules:
@@ -218,7 +218,7 @@ class Ledger:
         self.history.epochs_finished += event.finished
         self.history.epochs_begun += not event.finished
 
-    def _wake(self, event: e.Wake) -> None:
+    def _wake(self, event: e.UnexaminedSteps) -> None:
         self._deposits = []
         for opt in self.history.courses:
             self._clips.cleared(opt)
@@ -228,7 +228,7 @@ class Ledger:
             course.last_step = self.history.steps
             course.waiting.clear()
 
-    def _gone(self, event: e.Gone) -> None:
+    def _gone(self, event: e.Freed) -> None:
         if isinstance(event.thing, e.Param):
             for deposit in self._deposits:
                 if event.thing in deposit.params:

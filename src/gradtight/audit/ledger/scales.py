@@ -2,7 +2,7 @@
 
 import math
 
-from gradtight.audit.events import Clip, Opt, Step, Unscale
+from gradtight.audit.events import Clip, Opt, OptimizerStep, Unscale
 from gradtight.audit.ledger.contributions import Deposit
 from gradtight.audit.ledger.history import History, Misscaled
 
@@ -23,8 +23,8 @@ def rescaled(deposit: Deposit, factor: float) -> None:
         deposit.scales = frozenset()
 
 
-def check_scale(history: History, deposit: Deposit, opt: Opt, use: Step | Clip) -> None:
-    grad_scale, limit = (use.grad_scale, 0.0) if isinstance(use, Step) else (1.0, use.limit)
+def check_scale(history: History, deposit: Deposit, opt: Opt, use: OptimizerStep | Clip) -> None:
+    grad_scale, limit = (use.grad_scale, 0.0) if isinstance(use, OptimizerStep) else (1.0, use.limit)
     for scale in deposit.scales:
         factor = scale / deposit.divided / grad_scale
         if deposit.loss and not math.isclose(factor, 1, rel_tol=_ROUNDING):

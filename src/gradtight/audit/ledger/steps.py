@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from gradtight.audit.events import Opt, Param, Params, Sketch, Step
+from gradtight.audit.events import GradientSample, Opt, OptimizerStep, Param, Params
 from gradtight.audit.ledger.contributions import Deposit, added, dot
 from gradtight.audit.ledger.history import Course, History, Idle, Loss, Mix, NonFinite, Opts, Part
 from gradtight.probe.sites import Site
@@ -53,7 +53,7 @@ class StepBook:
             for opt in param.owners:
                 self._ran[opt].add(param)
 
-    def stepped(self, step: Step, deposits: list[Deposit]) -> None:
+    def stepped(self, step: OptimizerStep, deposits: list[Deposit]) -> None:
         course = self._history.course(step.opt)
         self._stepped.add(step.opt)
         self._mix(step, deposits)
@@ -83,7 +83,7 @@ class StepBook:
             for known in (self._params, self._supplied, self._ran):
                 known.pop(thing, None)
 
-    def _count(self, step: Step, course: Course, empty: bool) -> None:
+    def _count(self, step: OptimizerStep, course: Course, empty: bool) -> None:
         self._history.steps += 1
         if step.norm is not None and course.steps % course.norm_stride == 0:
             course.norms.append((course.steps + course.unexamined, step.norm))
@@ -107,7 +107,7 @@ class StepBook:
         course.longest_wait = max(course.longest_wait, sum(course.waiting.values()))
         course.waiting.clear()
 
-    def _idle(self, step: Step, course: Course, deposits: list[Deposit]) -> None:
+    def _idle(self, step: OptimizerStep, course: Course, deposits: list[Deposit]) -> None:
         supplied, ran = self._supplied.pop(step.opt, set()), self._ran.pop(step.opt, set())
         for deposit in deposits:
             supplied |= deposit.params
@@ -120,7 +120,7 @@ class StepBook:
             idle.traced += step.traced
             idle.ran += param in ran
 
-    def _mix(self, step: Step, deposits: list[Deposit]) -> None:
+    def _mix(self, step: OptimizerStep, deposits: list[Deposit]) -> None:
         parts = [Part(deposit.loss, _state(deposit, step.opt)) for deposit in deposits]  # type: ignore[arg-type]
         key = step.opt, step.site, frozenset(parts)
         mix = self._history.mixes.get(key)
@@ -130,7 +130,7 @@ class StepBook:
         if len(mix.params) == 1 and parts[0].state == "fresh":
             return
         own = self.params_of(step.opt)
-        sketches: dict[Part, list[Sketch]] = defaultdict(list)
+        sketches: dict[Part, list[GradientSample]] = defaultdict(list)
         for part, deposit in zip(parts, deposits, strict=True):
             mix.params[part] |= deposit.params & own
             if deposit.sketch:
@@ -145,7 +145,7 @@ def _state(deposit: Deposit, opt: Opt) -> str:
     return "second-hand" if deposit.used_by else "fresh"
 
 
-def _measure(mix: Mix, sketches: dict[Part, Sketch]) -> None:
+def _measure(mix: Mix, sketches: dict[Part, GradientSample]) -> None:
     if not all(math.isfinite(values.sum()) for sketch in sketches.values() for values in sketch.values()):
         return
     norms = {part: math.sqrt(dot(sketch, sketch)) for part, sketch in sketches.items()}

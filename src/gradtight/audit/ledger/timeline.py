@@ -25,14 +25,14 @@ class Timeline:
         match event:
             case e.Backward() if loss:
                 self._moments.append(Moment("backward", event.site, loss.writes, loss))
-            case e.Step():
+            case e.OptimizerStep():
                 kind = "skipped step" if event.skipped else "step"
                 self._moments.append(Moment(kind, event.site, frozenset({event.opt})))
             case e.Forward() if event.site:
                 self._moments.append(Moment("forward", event.site, _owners(frozenset(event.used))))
             case e.Clear() | e.Clip() | e.Unscale():
                 self._moments.append(Moment(type(event).__name__.lower(), event.site, _owners(event.params)))
-            case e.Tick() if event.site:
+            case e.SchedulerStep() if event.site:
                 self._moments.append(Moment("scheduler", event.site, event.schedule.drives))
         self.open = len(self._moments) < _EVENTS_KEPT
 

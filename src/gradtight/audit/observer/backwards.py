@@ -1,6 +1,7 @@
 """Turning each backward into an event, with its graph and a sample of its gradient in a full trace."""
 
-from gradtight.audit.events import Backward, Graph, Sketch
+from gradtight._torch.nodes import Node, backward_code, function_of
+from gradtight.audit.events import Backward, GradientSample, GraphSummary
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.graph_changes import MOST_SITES, GraphSizes
 from gradtight.audit.observer.probe import Observed, Probe
@@ -8,7 +9,6 @@ from gradtight.audit.observer.registry import Leaf, params_of
 from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.probe.backwards import BackwardCall
-from gradtight.probe.nodes import Node, backward_code, function_of
 from gradtight.probe.sites import Site
 from gradtight.probe.values import sample
 
@@ -24,8 +24,8 @@ class Backwards:
         self._loss_names: dict[Site, str | None] = {}
         self._sizes = GraphSizes()
         # Of the running backward: its graph, and the gradients that it adds to.
-        self._graph: Graph | None = None
-        self._before: Sketch = {}
+        self._graph: GraphSummary | None = None
+        self._before: GradientSample = {}
 
     def backward_begin(self, call: BackwardCall) -> None:
         self._gradients.in_torch = False
@@ -86,7 +86,12 @@ class Backwards:
         return graph
 
     def _report(
-        self, call: BackwardCall, leaves: list[Leaf], graph: Graph | None, added: Sketch | None, failed: bool
+        self,
+        call: BackwardCall,
+        leaves: list[Leaf],
+        graph: GraphSummary | None,
+        added: GradientSample | None,
+        failed: bool,
     ) -> None:
         name = self._loss_names.get(call.site)
         event = Backward(call.site, params_of(leaves), call.scales, name, graph, added, failed, call.finite)
@@ -94,7 +99,7 @@ class Backwards:
         self._gradients.after_backward(leaves)
 
 
-def _read_added(leaves: list[Leaf], graph: Graph, before: Sketch) -> Sketch:
+def _read_added(leaves: list[Leaf], graph: GraphSummary, before: GradientSample) -> GradientSample:
     """A sample of what a traced backward has added to each gradient, which also settles what its graph left open."""
     added = {param: values - before.get(param, 0) for param, values in _sketch(leaves).items()}
     zero = {param for param, values in added.items() if not values.any()}
@@ -105,6 +110,6 @@ def _read_added(leaves: list[Leaf], graph: Graph, before: Sketch) -> Sketch:
     return added
 
 
-def _sketch(leaves: list[Leaf]) -> Sketch:
+def _sketch(leaves: list[Leaf]) -> GradientSample:
     samples = {leaf.param: sample(gradient) for leaf in leaves if (gradient := leaf.gradient()) is not None}
     return {param: values for param, values in samples.items() if values is not None}

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
-from gradtight.audit.events import AskScale, Clear, Clip, Unscale
+from gradtight.audit.events import Clear, Clip, ScaleRead, Unscale
 from gradtight.audit.observer.backwards import Backwards
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.probe import Observed
@@ -85,7 +85,7 @@ class Clips:
     def _scale_asked(self, _: GradScaler) -> None:
         caller = sys._getframe(3)  # past `Hooks.run` and the wrapper
         if author_of(caller.f_code.co_filename) != "plumbing":
-            self._emit(AskScale())
+            self._emit(ScaleRead())
 
     def _unscale_begin(self, scaler: GradScaler, optimizer: Optimizer) -> tuple[list[Leaf], float] | None:
         return (self._take_optimizer(optimizer), scaler.get_scale()) if scaler.is_enabled() else None

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
+from gradtight._torch.compiler import uncompiled
 from gradtight.audit.events import Assign, Clear, Clip, Param, Params, Read, Rescale
 from gradtight.audit.observer.gradient_reads import Peek, peek
 from gradtight.audit.observer.probe import Observed

@@ -11,14 +11,13 @@ from torch import Tensor
 
 from gradtight._torch.node_kinds import is_custom, label, operation
 from gradtight._torch.nodes import Node
-from gradtight.audit.events import Culprit
+from gradtight.audit.events import NanOrigin
 from gradtight.audit.observer.graph_changes import MOST_SITES
 from gradtight.audit.observer.probe import LiveStep, Observed, Operation, Probe
 from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.audit.observer.trace.reach import inputs_first
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.nodes import Node, is_custom, label, operation
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import dense, extremes, is_finite
 
@@ -34,10 +33,10 @@ _MOST_TRIPWIRES = 64
 class NanOriginProbe(Probe):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
-        self._in_forward: Culprit | None = None
+        self._in_forward: NanOrigin | None = None
         self._singular: dict[Site, list[tuple[str, Site | None]]] = {}
         # What is needed to explain a non-finite gradient, for the last few backwards.
-        self._evidence: deque[tuple[bool, Culprit | None, Tripwire | None]] = deque(maxlen=8)
+        self._evidence: deque[tuple[bool, NanOrigin | None, Tripwire | None]] = deque(maxlen=8)
 
     def operation(self, operation: Operation) -> None:
         name, output = operation.name, operation.outputs[0]
@@ -48,7 +47,7 @@ class NanOriginProbe(Probe):
         bad = not high < math.inf or (low == -math.inf and name.startswith("log") and "softmax" not in name)
         inputs = (each for each in operation.inputs if each is not output)
         if bad and all(is_finite(each) or extremes(each)[1] < math.inf for each in inputs):
-            self._in_forward = Culprit(name.strip("_"), call_site(), in_backward=False)
+            self._in_forward = NanOrigin(name.strip("_"), call_site(), in_backward=False)
 
     def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:
         tripwire = self._arm(call, graph)
@@ -65,10 +64,10 @@ class NanOriginProbe(Probe):
         if step.event and (step.event.norm is None or not math.isfinite(step.event.norm)):
             step.event.culprit = self._origin()
 
-    def _origin(self) -> Culprit | None:
+    def _origin(self) -> NanOrigin | None:
         for finite, forward, tripwire in self._evidence:
             if not finite:
-                return forward or (tripwire and tripwire.culprit()) or Culprit(None, None, in_backward=False)
+                return forward or (tripwire and tripwire.culprit()) or NanOrigin(None, None, in_backward=False)
             if tripwire and (found := tripwire.culprit()):
                 return found
         return None
@@ -104,9 +103,10 @@ class Tripwire:
     """Sums what goes into and out of each node, and waits for those sums only when asked."""
 
     def __init__(self, hooks: Hooks, nodes: Iterable[tuple[Node, Site | None]]) -> None:
-        self._passed: list[tuple[Culprit, list[Tensor], list[Tensor]]] = []
+        self._passed: list[tuple[NanOrigin, list[Tensor], list[Tensor]]] = []
         self._handles = [
-            node.register_hook(partial(hooks.run, self._note, Culprit(label(node), site, True))) for node, site in nodes
+            node.register_hook(partial(hooks.run, self._note, NanOrigin(label(node), site, True)))
+            for node, site in nodes
         ]
 
     def disarm(self) -> None:
@@ -114,10 +114,10 @@ class Tripwire:
             handle.remove()
         self._handles.clear()
 
-    def culprit(self) -> Culprit | None:
+    def culprit(self) -> NanOrigin | None:
         return next((who for who, made, given in self._passed if _finite(given) and not _finite(made)), None)
 
-    def _note(self, culprit: Culprit, made: Any, given: Any) -> None:
+    def _note(self, culprit: NanOrigin, made: Any, given: Any) -> None:
         self._passed.append((culprit, _sums(made), _sums(given)))
 
 

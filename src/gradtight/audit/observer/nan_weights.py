@@ -8,7 +8,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from gradtight.audit.events import Ruin
+from gradtight.audit.events import NonFiniteWeights
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Owner, params_of
 from gradtight.probe.values import extremes
@@ -36,13 +36,13 @@ class NanWeights(Probe):
                 self.observed.emit(ruin)
 
 
-def find_ruin(owner: Owner) -> Ruin | None:
+def find_ruin(owner: Owner) -> NonFiniteWeights | None:
     stepped = {leaf: tensor for leaf in owner.leaves if leaf.stepped and (tensor := leaf.tensor()) is not None}
     # -Inf alone is how masks are written.
     ruined = {leaf: tensor for leaf, tensor in stepped.items() if not extremes(tensor)[1] < math.inf}
     if not ruined:
         return None
-    return Ruin(owner.opt, params_of(ruined), _lost_eps(owner.optimizer(), next(iter(ruined.values()))))
+    return NonFiniteWeights(owner.opt, params_of(ruined), _lost_eps(owner.optimizer(), next(iter(ruined.values()))))
 
 
 def _lost_eps(optimizer: Any, weight: Tensor) -> tuple[float, str] | None:

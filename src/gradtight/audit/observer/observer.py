@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradtight.audit.events import Clip, Read, Wake
+from gradtight.audit.events import Clip, Read, UnexaminedSteps
 from gradtight.audit.observer.backwards import Backwards
 from gradtight.audit.observer.clips import Clips
 from gradtight.audit.observer.gradients import Gradients
@@ -134,7 +134,7 @@ class Observer:
             self.sampling.new_pattern()
 
     def _stopped_skipping(self) -> None:
-        self._emit(Wake(dict(self._steps.unexamined)))
+        self._emit(UnexaminedSteps(dict(self._steps.unexamined)))
         self._steps.unexamined.clear()
         self._gradients.restart()
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from gradtight.audit.events import Graph, Step
+from gradtight.audit.events import GraphSummary, OptimizerStep
 from gradtight.audit.observer.registry import Leaf, Owner, Registry
 from gradtight.audit.observer.sampling import Sampling
 from gradtight.audit.observer.trace.graph import LossGraph
@@ -37,7 +37,7 @@ class LiveStep:
     owner: Owner
     leaves: list[Leaf]
     """The optimizer's parameters that have a gradient."""
-    event: Step | None
+    event: OptimizerStep | None
     """What the observer will emit when the step ends; None where sampling skips the step."""
 
 
@@ -63,7 +63,7 @@ class Probe:
     def weight_edited(self, leaf: Leaf, before: float, after: float) -> None:
         """In a full trace, the program has changed a trained weight in place. The numbers are its fingerprints."""
 
-    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: Graph) -> None:
+    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: GraphSummary) -> None:
         """Ahead of a backward in a full trace, or after any that has failed. `described` goes into its event."""
 
     def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:

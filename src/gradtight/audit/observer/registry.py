@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradtight._torch.nodes import backward_code
-from gradtight.audit.events import Event, Gone, Opt, Param, Params
+from gradtight.audit.events import Event, Freed, Opt, Param, Params
 from gradtight.audit.observer.origins import Origins
 from gradtight.probe.names import Names
 from gradtight.probe.sites import Site
@@ -176,10 +176,10 @@ class Registry:
             if isinstance(thing, Leaf):
                 del self.leaves[key], self._by_bit[thing.bit]
                 self._free_bits.append(thing.bit)
-                self._emit(Gone(thing.param))
+                self._emit(Freed(thing.param))
             else:
                 self._fill_owners(self.owners.pop(key), [])
-                self._emit(Gone(thing.opt))
+                self._emit(Freed(thing.opt))
 
     @property
     def has_unnamed(self) -> bool:

@@ -8,7 +8,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from gradtight.audit.events import Epoch, Schedule, Tick
+from gradtight.audit.events import Epoch, Schedule, SchedulerStep
 from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.steps import innermost
@@ -63,7 +63,7 @@ class Schedulers(Probe):
             for owner in self.observed.registry.owners.values()
             if (other := owner.optimizer()) and (other is inner or id(other.param_groups[0]) in groups)
         )
-        self.observed.emit(Tick(schedule, site))
+        self.observed.emit(SchedulerStep(schedule, site))
 
     def _next_batch(self, batches: Any) -> Any:
         if batches._num_yielded == 0:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
-from gradtight.audit.events import Opt, Read, Step
+from gradtight.audit.events import Opt, OptimizerStep, Read
 from gradtight.audit.observer.backwards import Backwards
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
@@ -25,7 +25,7 @@ class Steps:
         backwards: Backwards,
         ended: Callable[[], object],
     ) -> None:
-        self.pending: Step | None = None
+        self.pending: OptimizerStep | None = None
         self.unexamined: Counter[Opt] = Counter()
         """The steps that sampling has skipped."""
         self._observed = observed
@@ -81,7 +81,7 @@ class Steps:
         if event:
             self._observed.emit(event)
 
-    def _examine(self, call: StepCall, owner: Owner, leaves: list[Leaf]) -> Step | None:
+    def _examine(self, call: StepCall, owner: Owner, leaves: list[Leaf]) -> OptimizerStep | None:
         """The step's event; None if it repeats a known pattern with a finite gradient."""
         skips = self._sampling.skips((call.site, owner.opt, len(leaves)))
         safe = skips and self._sampling.last_suspect < owner.last_backward
@@ -95,7 +95,7 @@ class Steps:
         self._sampling.stop_skipping()
         self._backwards.catch_up(owner.leaves)
         trainable = params_of([leaf for leaf in owner.leaves if leaf.tensor().requires_grad])
-        event = Step(owner.opt, call.site, trainable, call.skipped, call.grad_scale, norm)
+        event = OptimizerStep(owner.opt, call.site, trainable, call.skipped, call.grad_scale, norm)
         event.again, event.traced = call.rounds > 1, self._trace.tracing
         if norm is not None and not math.isfinite(norm):
             event.non_finite = params_of(leaf for leaf in leaves if not is_finite(leaf.gradient()))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from gradtight.audit.cuts import describe, remedy
-from gradtight.audit.events import Cut, Param, Params, Term
+from gradtight.audit.events import Param, Params, StopGradient, Term
 from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.ledger.history import History, Loss, Opts
 
@@ -28,7 +28,7 @@ def check(history: History) -> Iterator[Fault]:
             yield from _whole(history, loss)
 
 
-def _dead(history: History, term: Term, served: Opts) -> dict[Cut, Params]:
+def _dead(history: History, term: Term, served: Opts) -> dict[StopGradient, Params]:
     """The cuts that keep the term from the optimizers which its loss serves, if it helps none of them."""
     mine = {param for opt in served for param in opt.params}
     # Gradient that the program takes by hand, as FSDP does from gathered weights, may well be put to use.
@@ -56,7 +56,7 @@ def _whole(history: History, loss: Loss) -> Iterator[Fault]:
         yield _fault(history, loss, term, dead, loss.traced)
 
 
-def _fault(history: History, loss: Loss, term: Term, dead: dict[Cut, Params], count: int) -> Fault:
+def _fault(history: History, loss: Loss, term: Term, dead: dict[StopGradient, Params], count: int) -> Fault:
     # Of several cuts, the last is nearest to the loss: the earlier ones made the term's inputs.
     cut = max(reversed(dead), key=lambda cut: cut.how == "autograd.grad")
     params: frozenset[Param] = dead[cut]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gradtight.audit.events import Culprit, Ruin
+from gradtight.audit.events import NanOrigin, NonFiniteWeights
 from gradtight.audit.faults import Fault, Spot, named
 from gradtight.audit.ledger.history import History
 
@@ -49,7 +49,7 @@ def check(history: History) -> Iterator[Fault]:
             )
 
 
-def _ruined(history: History, ruin: Ruin) -> Fault:
+def _ruined(history: History, ruin: NonFiniteWeights) -> Fault:
     opt = ruin.opt
     if ruin.lost_eps:
         eps, dtype = ruin.lost_eps
@@ -65,14 +65,14 @@ def _ruined(history: History, ruin: Ruin) -> Fault:
     return Fault("non-finite", "error", message, fix, spots, opt=opt, params=ruin.params)
 
 
-def _spot(culprit: Culprit | None) -> Spot:
+def _spot(culprit: NanOrigin | None) -> Spot:
     if culprit is None:
         return Spot(None, "operation")
     what = f"the derivative of {culprit.operation}" if culprit.in_backward else culprit.operation
     return Spot(culprit.site, "operation", f"{what} made it")
 
 
-def _fix(culprit: Culprit | None) -> str:
+def _fix(culprit: NanOrigin | None) -> str:
     if culprit is None:
         return "check the gradient's norm before the step, and skip the step if it is not finite"
     if culprit.operation is None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from gradtight.audit.cuts import describe, remedy
-from gradtight.audit.events import Cut, Opt, Param
+from gradtight.audit.events import Opt, Param, StopGradient
 from gradtight.audit.faults import Fault, Spot, named, times
 from gradtight.audit.ledger.history import Course, History, Loss
 from gradtight.audit.record import Severity
@@ -15,7 +15,7 @@ _FEWEST = 2
 
 class _Cause(NamedTuple):
     kind: Literal["cut", "dropped", "unused"]
-    cut: Cut | None = None
+    cut: StopGradient | None = None
 
 
 def check(history: History) -> Iterator[Fault]:

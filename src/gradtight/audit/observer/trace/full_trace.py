@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradtight.audit.events import Forward, Graph, Move, Read
+from gradtight.audit.events import Forward, GraphSummary, Move, Read
 from gradtight.audit.observer.gradient_reads import Peek, peek
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.probe import Observed, Probe
@@ -81,7 +81,7 @@ class FullTrace:
             self.operations.flows.expire(owner.mask)
             self.operations.last_reached &= ~owner.mask
 
-    def describe(self, walk: LossGraph, call: BackwardCall) -> Graph:
+    def describe(self, walk: LossGraph, call: BackwardCall) -> GraphSummary:
         self.flush()
         self._calls.switch(on=True)
         graph = walk.describe(call.site)
@@ -95,7 +95,7 @@ class FullTrace:
         graph.traced = whole and self.tracing
         if self.tracing:
             flow = merged(map(self.operations.flows.of, call.losses))
-            graph.cuts = behind(flow, self._registry)
+            graph.stops = behind(flow, self._registry)
             graph.terms = find_terms(walk)
             graph.sums = find_sums(walk) if whole else frozenset()
             graph.scaled_penalty = next(((c.site, self.operations.scale) for c in flow if c.how == SCALED), None)

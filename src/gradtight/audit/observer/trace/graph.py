@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from gradtight._torch.node_kinds import SUMS, is_layer, is_linear, operation
 from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar, saved_tensors
-from gradtight.audit.events import Cut, Graph, Opt
+from gradtight.audit.events import GraphSummary, Opt, StopGradient
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
 from gradtight.audit.observer.trace.reach import inputs_first, own_bits
 from gradtight.probe.nodes import SITE, TAPPED
@@ -60,13 +60,13 @@ class LossGraph:
         self.spine = self._spine()
         """The nodes that the loss is a weighted sum of."""
 
-    def describe(self, site: Site) -> Graph:
+    def describe(self, site: Site) -> GraphSummary:
         owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
         few = len(owners) <= _MOST_OPTIMIZERS
         after = self._after(owners) if few and len(owners) > 1 else {}
         owned = _union(owners.values())
         scored = self._scored() if after else 0
-        return Graph(
+        return GraphSummary(
             reached=self.registry.params(self.mask),
             order=frozenset(after),
             after={a: self.registry.params(_union(m for (b, _), m in after.items() if b is a)) for a, _ in after},
@@ -173,7 +173,7 @@ class LossGraph:
                         found |= side & ~other
         return found
 
-    def _flat(self, site: Site) -> dict[Cut, int]:
+    def _flat(self, site: Site) -> dict[StopGradient, int]:
         flat = [node for node in self.edges if operation(node) in _FLAT]
         if not flat:
             return {}
@@ -181,7 +181,7 @@ class LossGraph:
         for node in inputs_first(self.roots, lambda node: operation(node) in _FLAT):
             passed |= own_bits(node, self.registry)
         blocked = [node for node in flat if self.reach[node] & ~passed][:4]
-        return {Cut(operation(n).lower(), self.site_of(n) or site): self.reach[n] & ~passed for n in blocked}
+        return {StopGradient(operation(n).lower(), self.site_of(n) or site): self.reach[n] & ~passed for n in blocked}
 
     def _work(self, owners: dict[Opt, int]) -> dict[frozenset[Opt], float]:
         work: dict[frozenset[Opt], float] = defaultdict(float)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradtight.audit.events import Cut, Param, Params
+from gradtight._torch.nodes import Node
+from gradtight.audit.events import Param, Params, StopGradient
 from gradtight.audit.observer.probe import Observed, Operation, Probe
 from gradtight.audit.observer.registry import HIDDEN, INPUT
 from gradtight.audit.observer.trace.reach import reach
@@ -78,7 +79,7 @@ class Operations:
             if type(result).__module__ == "numpy" and not self.flows.of(args[0]):
                 self.flows.lent.add(address(args[0]))
             if flow := self._flow(name, [args[0]], cut=True):
-                self.flows.left_torch(result, Cut(name, call_site()), flow)
+                self.flows.left_torch(result, StopGradient(name, call_site()), flow)
         elif name == "broadcast_tensors":
             for given, output in zip(tensors_in(args), result, strict=True):
                 self._computed(Operation(name, [given], {}, [given], [output]))
@@ -147,7 +148,7 @@ class Operations:
                     flows.append({self._cut(name): Behind(mask, sources)})
             elif (leaf := self._registry.find(tensor)) and leaf.param.owners:
                 outermost = self.call if self._in_module() and self.call else call_site()
-                flows.append({Cut("frozen", outermost): Behind(leaf.bit)})
+                flows.append({StopGradient("frozen", outermost): Behind(leaf.bit)})
         return merged(flows)
 
     def _live(self, tensor: Tensor) -> int:
@@ -156,17 +157,17 @@ class Operations:
         leaf = self._registry.find(tensor)
         return leaf.bit if leaf else 0
 
-    def _cut(self, name: str) -> Cut:
+    def _cut(self, name: str) -> StopGradient:
         if torch.is_grad_enabled() or name in _EXITS:
-            return Cut(name.strip("_"), call_site())
+            return StopGradient(name.strip("_"), call_site())
         # These turn gradients off as well, though nobody asked for that.
         for frame in frames():
             if frame.f_code is CheckpointFunction.forward.__code__:
                 self._no_grad = None
-                return Cut("checkpoint", call_site(frame))
+                return StopGradient("checkpoint", call_site(frame))
             if frame.f_code.co_name == "sample" and frame.f_globals.get("__package__") == "torch.distributions":
-                return Cut("sample", call_site())
-        return Cut("no_grad", self._no_grad or call_site())
+                return StopGradient("sample", call_site())
+        return StopGradient("no_grad", self._no_grad or call_site())
 
     def _operands(self, name: str, args: Sequence[Any], result: Tensor) -> list[Operand]:
         sides = list(args[0] if name == "stack" else args[:2]) if args else []
@@ -193,7 +194,7 @@ class Operations:
         if name == "autograd.grad" and kept and inputs and inputs[0].grad_fn:
             if (scale := min(scales_of(inputs[0].grad_fn))) > 1:
                 self.scale = scale
-                return {**flow, Cut(SCALED, call_site()): Behind(INPUT)}
+                return {**flow, StopGradient(SCALED, call_site()): Behind(INPUT)}
         elif self.scale > 1 and any(cut.how == SCALED for cut in flow) and _unscales(name, args, self.scale):
             return {cut: behind for cut, behind in flow.items() if cut.how != SCALED}
         return flow

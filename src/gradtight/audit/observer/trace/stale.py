@@ -6,12 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
-from gradtight.audit.events import Graph, Opt, Stale
+from gradtight._torch.node_kinds import operation
+from gradtight._torch.nodes import Node, is_leaf, saved_tensors
+from gradtight.audit.events import GraphSummary, Opt, StaleWeights
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Leaf
 from gradtight.audit.observer.trace.graph import LossGraph, now
 from gradtight.probe.backwards import BackwardCall
-from gradtight.probe.nodes import Node, is_leaf, operation, saved
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import address
 
@@ -53,7 +54,7 @@ class StaleWeightsProbe(Probe):
             in_same_loop = known.leaves if known and known.age == now() else []
             self._changed(site, [*in_same_loop, leaf], site)
 
-    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: Graph) -> None:
+    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: GraphSummary) -> None:
         described.stale = find_stale(graph, list(self._changes.values()))
 
     def _changed(self, key: Opt | Site, leaves: list[Leaf], site: Site) -> None:
@@ -63,7 +64,7 @@ class StaleWeightsProbe(Probe):
         self._changes[key] = Change(leaves, site, by, now(), threading.get_ident())
 
 
-def find_stale(walk: LossGraph, changes: list[Change]) -> list[Stale]:
+def find_stale(walk: LossGraph, changes: list[Change]) -> list[StaleWeights]:
     oldest = min((age for age in walk.age.values() if age >= 0), default=None)
     recent = [c for c in changes if oldest is not None and c.age > oldest and c.thread == threading.get_ident()]
     if not recent:
@@ -103,10 +104,10 @@ def _is_bias(node: Node) -> bool:
     return is_leaf(node) and node.variable.ndim == 1
 
 
-def _stale(walk: LossGraph, kind: Kind, change: Change, hits: list[tuple[Node, int, int]]) -> Stale:
+def _stale(walk: LossGraph, kind: Kind, change: Change, hits: list[tuple[Node, int, int]]) -> StaleWeights:
     weights = affected = 0
     for _, weight, needing in hits:
         weights |= weight
         affected |= needing
     params = walk.registry.params
-    return Stale(kind, walk.site_of(hits[-1][0]), change.site, change.by, params(weights), params(affected))
+    return StaleWeights(kind, walk.site_of(hits[-1][0]), change.site, change.by, params(weights), params(affected))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar
-from gradtight.audit.events import Cut
+from gradtight.audit.events import StopGradient
 from gradtight.audit.observer.trace.numbers import Numbers
 from gradtight.probe.values import address
 
@@ -22,7 +22,7 @@ class Behind(NamedTuple):
     sources: frozenset[int] = frozenset()
 
 
-Flow = dict[Cut, Behind]
+Flow = dict[StopGradient, Behind]
 
 
 def merged(flows: Iterable[Flow]) -> Flow:
@@ -70,7 +70,7 @@ class Flows:
         else:
             self._flows.pop(key, None)
 
-    def left_torch(self, value: object, cut: Cut, flow: Flow) -> None:
+    def left_torch(self, value: object, cut: StopGradient, flow: Flow) -> None:
         """A number or an array cannot be marked. It is known again by how it moves, or by its type."""
         if isinstance(value, float):
             # All that one line has let out so far, as in `sum(w.norm().item() for w in weights)`.

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from gradtight._torch.nodes import Node, is_leaf, is_scalar
-from gradtight.audit.events import Cut, Params, Term
+from gradtight.audit.events import Params, StopGradient, Term
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
 from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.audit.observer.trace.reach import inputs_first
@@ -59,7 +59,7 @@ def find_terms(walk: LossGraph) -> list[Term]:
     return terms
 
 
-def behind(flow: Flow, registry: Registry, trainable: bool = False) -> dict[Cut, Params]:
+def behind(flow: Flow, registry: Registry, trainable: bool = False) -> dict[StopGradient, Params]:
     found = {}
     for cut, (mask, _) in flow.items():
         leaves = registry.leaves_in(mask)
