@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from gradtight._torch.pytree import tensors_in
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.distributed.dtensors import mesh_of
+from gradtight.training.distributed.rank_group import RankGroup
 
 _watched: WeakSet[nn.Module] = WeakSet()
 _differentiated_twice: WeakSet[nn.Module] = WeakSet()
@@ -36,12 +37,14 @@ class Sharded:
     def parameters(self) -> list[Tensor]:
         return [entry.sharded_param for entry in self._entries]
 
-    def ranks(self) -> list[int]:
-        return list(mesh_of(self._entries[0].sharded_param).mesh.flatten().tolist())
+    def rank_group(self) -> RankGroup:
+        mesh = mesh_of(self._entries[0].sharded_param)
+        return RankGroup(*mesh.get_all_groups(), ranks=mesh.mesh.flatten().tolist())
 
     def twins(self) -> dict[Tensor, Tensor]:
         """The gathered twin of each parameter that has been through a forward."""
-        return {entry.sharded_param: entry._unsharded_param for entry in self._gathered_entries()}
+        gathered = (entry for entry in self._entries if hasattr(entry, "_unsharded_param"))
+        return {entry.sharded_param: entry._unsharded_param for entry in gathered}
 
     def is_differentiated_twice(self) -> bool:
         """A penalty's backward uses the weights before it reaches the hooks that would gather them."""
@@ -62,22 +65,19 @@ class Sharded:
 
     def widen(self, grads: Gradients) -> None:
         """Sum in the precision that FSDP2 reduces in, as its own accumulation does."""
-        for group in self._groups:
-            for entry in group.fsdp_params:
-                if entry.sharded_param in grads and group._reduce_dtype is not None:
-                    grads[entry.sharded_param] = grads[entry.sharded_param].to(group._reduce_dtype)
+        for group, entry in self._entries_of(grads):
+            if group._reduce_dtype is not None:
+                grads[entry.sharded_param] = grads[entry.sharded_param].to(group._reduce_dtype)
 
     def reduce(self, grads: Gradients) -> Gradients:
         """Each rank's shard of the mean of whole gradients. All ranks have the same keys."""
         state = self.root._get_fsdp_state()
         state._lazy_init()
-        for group in self._groups:
-            for entry in group.fsdp_params:
-                if entry.sharded_param in grads:
-                    if not hasattr(entry, "_unsharded_param"):  # a window that was loaded before any forward
-                        _gather(group)
-                    dtype = entry.reduce_dtype or entry._unsharded_param.dtype
-                    entry.unsharded_accumulated_grad = grads[entry.sharded_param].to(dtype)
+        for group, entry in self._entries_of(grads):
+            if not hasattr(entry, "_unsharded_param"):  # gradients that were loaded before any forward
+                _gather(group)
+            dtype = entry.reduce_dtype or entry._unsharded_param.dtype
+            entry.unsharded_accumulated_grad = grads[entry.sharded_param].to(dtype)
         with (
             _set_on([*self.parameters(), *self.twins().values()], grad=None),
             _set_on(self._groups, reduce_grads=True, all_reduce_grads=True, reshard_after_backward=True),
@@ -85,8 +85,8 @@ class Sharded:
             state._root_post_backward_final_callback()
             return {parameter: parameter.grad for parameter in grads if parameter.grad is not None}
 
-    def _gathered_entries(self) -> list[Any]:
-        return [entry for entry in self._entries if hasattr(entry, "_unsharded_param")]
+    def _entries_of(self, grads: Gradients) -> list[tuple[Any, Any]]:
+        return [(group, entry) for group in self._groups for entry in group.fsdp_params if entry.sharded_param in grads]
 
 
 def is_sharded(module: nn.Module) -> bool:

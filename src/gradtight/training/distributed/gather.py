@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradtight._torch.pytree import map_tensors, tensors_in
 from gradtight.errors import GradtightError
+from gradtight.training.distributed.world import world
 
 
 def gather(value: Any) -> Any:
@@ -19,11 +20,9 @@ def gather(value: Any) -> Any:
     if isinstance(value, nn.Module):
         value = {name: buffer.unsqueeze(0) for name, buffer in value.named_buffers()}
     value = map_tensors(lambda tensor: torch.atleast_1d(tensor.detach()), value)
-    if not (dist.is_available() and dist.is_initialized()):
+    everyone = world().all_gather([(tuple(tensor.shape), tensor.dtype) for tensor in tensors_in(value)])
+    if len(everyone) == 1:
         return map_tensors(Tensor.clone, value)
-    mine = [(tuple(tensor.shape), tensor.dtype) for tensor in tensors_in(value)]
-    everyone = [mine] * dist.get_world_size()
-    dist.all_gather_object(everyone, mine)
     if len({tuple((shape[1:], dtype) for shape, dtype in each) for each in everyone}) > 1:
         raise GradtightError(f"gt.gather needs tensors that differ between ranks only in length, and got {everyone}.")
     lengths = iter(zip(*([shape[0] for shape, _ in each] for each in everyone), strict=True))
@@ -34,5 +33,5 @@ def _joined(tensor: Tensor, lengths: tuple[int, ...]) -> Tensor:
     padded = tensor.new_zeros((max(lengths), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
     pieces = [torch.empty_like(padded) for _ in lengths]
-    dist.all_gather(pieces, padded)
+    dist.all_gather(pieces, padded, group=world().groups_for(tensor.device)[0])
     return torch.cat([piece[:length] for piece, length in zip(pieces, lengths, strict=True)])

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.team import Team
+from gradtight.training.distributed.rank_group import RankGroup
 
 Result = TypeVar("Result")
 
@@ -17,7 +17,7 @@ class _SkippedElsewhereError(BaseException):  # so that it passes a loss's own `
     pass
 
 
-def on_all_or_none(compute: Callable[[], Result | None], team: Team, modules: Sequence[nn.Module]) -> Result | None:
+def on_all_or_none(compute: Callable[[], Result | None], group: RankGroup, modules: Sequence[nn.Module]) -> Result | None:
     """`compute()`, or None if it returns None on any rank.
 
     A rank may return early, and the forward of each of `modules` would wait for it for ever. So the ranks also
@@ -25,7 +25,7 @@ def on_all_or_none(compute: Callable[[], Result | None], team: Team, modules: Se
     """
 
     def anyone_skips(state: str) -> bool:
-        states = set(team.exchange(state))
+        states = set(group.all_gather(state))
         if states == {"forward", "done"}:
             raise GradtightError(
                 "One rank has finished its loss while another is calling a network that communicates in its forward "

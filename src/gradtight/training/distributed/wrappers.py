@@ -9,6 +9,8 @@ from torch.nn.parallel import DistributedDataParallel
 from gradtight.training.discovery import instances_of
 from gradtight.training.distributed.fsdp import Sharded, is_sharded
 
+Holder = DistributedDataParallel | Sharded
+
 _FROZEN_BY_PYTHON = 10_000  # Python 3.12 starts with a few hundred frozen objects; importing torch makes 100,000s
 
 
@@ -21,6 +23,9 @@ class Wrappers:
         self.flattened: list[nn.Module] = []
         if dist.is_available() and dist.is_initialized():
             self._find()
+
+    def holders(self) -> list[Holder]:
+        return [*self.replicated, *self.sharded]
 
     def communicating(self) -> list[nn.Module]:
         """Those whose forward waits for the other ranks."""

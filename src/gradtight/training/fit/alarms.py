@@ -6,11 +6,39 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from gradtight.training.distributed.world import Poll, from_all, rank
+import torch
+import torch.distributed as dist
+
+from gradtight.training.distributed.world import rank, world, world_size
 from gradtight.training.fit.data.shield import NOTICES
 
 _TIMER = 1
 _SIGNALS = 2  # In a poll a signal's number is raised by this, so that any signal wins over the timer.
+
+
+class Poll:
+    """The largest of the ranks' numbers, a call late: no rank waits for an answer within a step."""
+
+    def __init__(self) -> None:
+        self._open: tuple[Any, torch.Tensor] | None = None
+
+    def exchange(self, number: int) -> int:
+        """Hand in this rank's number and get the last call's result; in one process, the number itself."""
+        if world_size() == 1:
+            return number
+        result = self.close()
+        numbers = torch.tensor(number, device="cpu")
+        (group,) = world().groups_for(numbers.device)
+        self._open = dist.all_reduce(numbers, dist.ReduceOp.MAX, group, async_op=True), numbers
+        return result
+
+    def close(self) -> int:
+        """The result that is still outstanding, or 0."""
+        if self._open is None:
+            return 0
+        (work, numbers), self._open = self._open, None
+        work.wait()
+        return int(numbers)
 
 
 class Alarms:
@@ -65,7 +93,7 @@ class Alarms:
     def settle(self) -> None:
         """Agree on a signal that came too late for a poll."""
         self._poll.close()
-        self.signal = max(from_all(self._received))
+        self.signal = max(world().all_gather(self._received))
 
     def restart_timer(self) -> None:
         self._since = time.monotonic()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from gradtight.training.distributed.world import from_all
+from gradtight.training.distributed.world import world
 
 if TYPE_CHECKING:
     from gradtight.training.updater.updater import Update
@@ -53,7 +53,7 @@ class Averages:
 def mean_over_ranks(totals: Mapping[str, list[float]]) -> dict[str, float]:
     """From each rank's sums and counts. A name need not be on every rank."""
     by_name = defaultdict(list)
-    for of_rank in from_all(totals):
+    for of_rank in world().all_gather(totals):
         for name, pair in of_rank.items():
             by_name[name].append(pair)
     return {name: sum(s for s, _ in pairs) / sum(n for _, n in pairs) for name, pairs in by_name.items()}

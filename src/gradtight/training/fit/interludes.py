@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from gradtight._torch.unwrapping import buffer_broadcasts, reshard, set_buffer_broadcasts, submodules
 from gradtight.training.buffers import is_writable
-from gradtight.training.distributed.world import copy_from_first
+from gradtight.training.distributed.world import broadcast
 
 
 @contextmanager
@@ -48,7 +48,7 @@ def shared_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
 def share_buffers(modules: Sequence[nn.Module]) -> None:
     """Give every rank rank 0's buffers, as DDP does."""
     for buffer in _buffers(modules):
-        copy_from_first(buffer)
+        broadcast(buffer)
 
 
 def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:

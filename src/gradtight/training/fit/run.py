@@ -8,7 +8,7 @@ from typing import Any
 
 from gradtight._torch.pytree import map_tensors
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.distributed.world import on_first, rank, world_size
+from gradtight.training.distributed.world import on_rank_zero, rank, world_size
 from gradtight.training.fit.alarms import Alarms
 from gradtight.training.fit.averages import Averages, mean_over_ranks
 from gradtight.training.fit.data.batches import Batches
@@ -80,7 +80,7 @@ class Run:
             raise GradtightError(f"The Engine is already past steps={options.steps}, the whole run's total.")
         fresh = last_row is None and engine.step_count == 0
         if options.tensorboard:
-            on_first(lambda: self._open_board(stack, 0 if fresh else engine.step_count + 1))
+            on_rank_zero(lambda: self._open_board(stack, 0 if fresh else engine.step_count + 1))
         stack.enter_context(self._memory.running(engine))
         with nullcontext() if fresh else preserved(self._batches.generators):
             self._fire("fit_start")

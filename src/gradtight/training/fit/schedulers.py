@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.world import from_all
+from gradtight.training.distributed.world import world
 from gradtight.training.fit.data.sources import length_of
 from gradtight.training.fit.log import Row
 
@@ -32,7 +32,7 @@ class Schedulers:
                     "is logged regularly. Give 'val/NAME' with validate and validate_every, or 'PHASE/NAME'."
                 )
         if names := list(self._of("epoch")):
-            lengths = from_all(length_of(loader))
+            lengths = world().all_gather(length_of(loader))
             if len(lengths) > 1 and (None in lengths or len(set(lengths)) > 1):
                 raise GradtightError(
                     f"Updater {names[0]!r} steps its scheduler by epoch, but the ranks' epochs may end at "

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtight._torch.unwrapping import buffer_broadcasts, set_buffer_broadcasts
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.distributed.world import from_all, rank, together, world_size
+from gradtight.training.distributed.world import world, rank, on_all_ranks, world_size
 from gradtight.training.fit.averages import Averages
 from gradtight.training.fit.checkpoints import contents, files
 from gradtight.training.fit.checkpoints.changes import Changes
@@ -59,12 +59,12 @@ class Snapshots:
         """What cannot be saved is refused now, not after hours."""
         self._identity()
         self._program = self._memory.settings.described  # Now, for a schedule's function may read what the run changes.
-        together(lambda: Encoder().encode(contents.contents(self._held), ""))
+        on_all_ranks(lambda: Encoder().encode(contents.contents(self._held), ""))
 
     def take(self, owed: str | None) -> tuple[dict[str, Any], dict[str, Any], Mapping[str, Tensor]]:
         """The manifest, this rank's encoded state, and its tensors."""
         encoder, encoded, unnamed = Encoder(), {}, self._unnamed.state_dict()
-        together(lambda: encoded.update(encoder.encode(self._tree() | unnamed, "")))
+        on_all_ranks(lambda: encoded.update(encoder.encode(self._tree() | unnamed, "")))
         manifest = {"step": self._held.engine.step_count, "owed": owed, "monitor": self._schedulers.monitors}
         return manifest | self._identity() | {"program": self._program}, encoded, encoder.tensors
 
@@ -76,7 +76,7 @@ class Snapshots:
         engine, memory, manifest = self._held.engine, self._memory, files.read_manifest(path)
         step, ranks = int(manifest["step"]), manifest["ranks"]
         add_missing_groups(self._held, manifest)
-        together(lambda: check_identity(path, manifest, self._identity()))
+        on_all_ranks(lambda: check_identity(path, manifest, self._identity()))
         if step > self._options.steps:
             raise GradtightError(
                 f"{path} is already past steps={self._options.steps}, which is the total of the whole run."
@@ -89,7 +89,7 @@ class Snapshots:
             )
         indices = [rank()] if ranks == world_size() else range(ranks)
         saved: list[contents.Saved] = []
-        together(lambda: saved.extend(files.read_rank(path, index) for index in indices))
+        on_all_ranks(lambda: saved.extend(files.read_rank(path, index) for index in indices))
         # An Engine that went on from its own checkpoint is the newer of the two, unless it broke off within a step.
         is_live = is_own and not by_name and memory.broken_at != engine.step_count
         changes = Changes(self._held, memory.settings, manifest, saved[0])
@@ -101,7 +101,7 @@ class Snapshots:
         if is_live:
             self._go_on_live(saved[0], step)
         else:
-            together(lambda: self._load(path, saved, manifest, changes))
+            on_all_ranks(lambda: self._load(path, saved, manifest, changes))
         memory.checkpoint = files.digest(path)
         return step
 
@@ -110,9 +110,9 @@ class Snapshots:
         self._unnamed.note_start()
         if self._loaded:
             (path, saved), self._loaded = self._loaded, None
-            found = together(lambda: self._unnamed.load(saved))
+            found = on_all_ranks(lambda: self._unnamed.load(saved))
             self._allow(path, max(found))
-        if any(together(self._fails_to_seek)):
+        if any(on_all_ranks(self._fails_to_seek)):
             self._batches.start_anew(*self._place)
             self.is_outdated = True
 
@@ -147,7 +147,7 @@ class Snapshots:
 
     def _allow(self, path: Path, found: list[str]) -> bool:
         """Whether anything has changed on any rank, which only `new_settings` allows."""
-        found = next(filter(None, from_all(found)), [])
+        found = next(filter(None, world().all_gather(found)), [])
         if found and not self._options.new_settings:
             raise GradtightError(
                 f"{path} is from a run with other settings: {listed(found)}. Pass new_settings=True to go on "
@@ -163,7 +163,7 @@ class Snapshots:
         if ranks == world_size():
             # The data's appearance first: another loader's state may not fit this one.
             found = batches.appearance.difference(decode(tree["data"].get("appearance")))
-            state = {} if any(from_all(found)) else decode(tree["data"], batches.state_dict(), "data")
+            state = {} if any(world().all_gather(found)) else decode(tree["data"], batches.state_dict(), "data")
             found = found or batches.difference(state)
         else:
             old = {key: decode(tree["data"].get(key)) for key in ("epoch", "taken", "appearance")}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.world import on_first
+from gradtight.training.distributed.world import on_rank_zero
 from gradtight.training.fit.checkpoints import files
 from gradtight.training.fit.checkpoints.folder import Folder
 from gradtight.training.fit.log import MetricsLog, Row
@@ -33,7 +33,7 @@ class Storage:
         resume = self._options.resume
         self._snapshots.check()
         with self._folder.locked():
-            if not resume and (self._folder.checkpoints() or on_first(self.log.has_rows)):
+            if not resume and (self._folder.checkpoints() or on_rank_zero(self.log.has_rows)):
                 raise GradtightError(f"{self._out} already holds a run. Resume it, or choose another folder.")
             newest = self._folder.newest_whole()
             if isinstance(resume, Path) and not (newest and self._came_from(newest, resume)):
@@ -41,13 +41,13 @@ class Storage:
             elif newest:
                 yield self._go_on_from(newest)
             else:
-                on_first(self.log.start_afresh)
+                on_rank_zero(self.log.start_afresh)
                 yield None
 
     def save(self, owed: str | None) -> Path:
         """Raises OSError on all ranks if the disk fails on any."""
         manifest, tree, tensors = self._snapshots.take(owed)
-        on_first(self.log.flush)
+        on_rank_zero(self.log.flush)
         with self._folder.adding(manifest["step"]) as path:
             files.write(path, manifest | {"keep": self._options.keep, "sources": self._sources}, tree, tensors)
         path = self._folder.at(manifest["step"])
@@ -59,7 +59,7 @@ class Storage:
         if source in (self._out.resolve(), self._folder.path.resolve()):
             return True
         last = files.read_manifest(newest).get("sources", [])[-1:]
-        if on_first((source / files.SUMS).exists):
+        if on_rank_zero((source / files.SUMS).exists):
             return any(each["digest"] == files.digest(source) for each in last)
         # It is a run's folder, which may have moved on since, or a checkpoint that has been deleted.
         return any(each["path"] == str(source) for each in last)
@@ -78,10 +78,10 @@ class Storage:
         if path.resolve() == self._folder.at(step).resolve():
             self._folder.set_aside(after=step)
             self._saved_step = step
-            on_first(self.log.keep_a_copy)
+            on_rank_zero(self.log.keep_a_copy)
             return self._rewind_log(step)
         self._folder.set_aside(after=-1)
-        on_first(self.log.start_afresh)
+        on_rank_zero(self.log.start_afresh)
         return {"step": step}
 
     def _set_sources(self, sources: list[dict[str, str]]) -> None:
@@ -89,16 +89,16 @@ class Storage:
 
     def _rewind_log(self, step: int) -> Row:
         last = step - 1 if self._snapshots.owed == "report" else step
-        return on_first(lambda: self.log.go_back_to(last))
+        return on_rank_zero(lambda: self.log.go_back_to(last))
 
 
 def checkpoint_at(path: Path) -> Path:
     """The checkpoint that `resume=PATH` names: that one, or the newest of a run's folder."""
-    if on_first((path / files.MANIFEST).exists):
+    if on_rank_zero((path / files.MANIFEST).exists):
         if damage := files.damage(path):
             raise GradtightError(f"Checkpoint {path} is damaged: {damage}. Restore it, or name another.")
         return path
     folder = Folder(path.parent if path.name == "checkpoints" else path, None)
-    if on_first(folder.path.is_dir) and (newest := folder.newest_whole()):
+    if on_rank_zero(folder.path.is_dir) and (newest := folder.newest_whole()):
         return newest
     raise GradtightError(f"resume={str(path)!r} is neither a checkpoint, such as RUN/checkpoints/step-N, nor a run.")

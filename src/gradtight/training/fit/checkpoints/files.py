@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.world import from_all, on_first, rank, together, world_size
+from gradtight.training.distributed.world import world, on_rank_zero, rank, on_all_ranks, world_size
 from gradtight.training.fit.checkpoints.tensors import bytes_of, stored
 
 FORMAT = 1
@@ -31,13 +31,13 @@ _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 def write(path: Path, manifest: dict[str, Any], tree: Any, tensors: Mapping[str, Tensor]) -> None:
     """All ranks write their state into an empty folder, and flush it to the disk."""
     own = _not_on_first_rank(tensors)
-    sums = together(lambda: _write_rank(path, tree, own))
-    on_first(lambda: _seal(path, {"format": FORMAT, "ranks": world_size(), **manifest}, "".join(sums)))
+    sums = on_all_ranks(lambda: _write_rank(path, tree, own))
+    on_rank_zero(lambda: _seal(path, {"format": FORMAT, "ranks": world_size(), **manifest}, "".join(sums)))
 
 
 def damage(path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. The ranks share the reading."""
-    return next(filter(None, together(lambda: _damage(path))), None)
+    return next(filter(None, on_all_ranks(lambda: _damage(path))), None)
 
 
 def read_manifest(path: Path) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def _not_on_first_rank(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {key: stored(tensor) for key, tensor in tensors.items()}
     first = rank() == 0
     own = {key: stored(t) for key, t in tensors.items() if not isinstance(t, DTensor)} if first else {}
-    marks = from_all({key: _mark(tensor) for key, tensor in own.items()})[0]
+    marks = world().all_gather({key: _mark(tensor) for key, tensor in own.items()})[0]
     for key in sorted(tensors.keys() - own.keys()):
         copy = stored(tensors[key])
         if first or not (isinstance(tensors[key], DTensor) or _mark(copy) == marks.get(key)):

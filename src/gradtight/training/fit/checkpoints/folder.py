@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.distributed.world import on_first, rank, together
+from gradtight.training.distributed.world import on_rank_zero, rank, on_all_ranks
 from gradtight.training.fit.checkpoints import files
 
 
@@ -31,15 +31,15 @@ class Folder:
     def locked(self) -> Iterator[None]:
         """The system releases the lock when its process dies, however that happens."""
         with ExitStack() as stack:
-            on_first(lambda: self._lock(stack))
-            if not all(together(self.path.is_dir)):
+            on_rank_zero(lambda: self._lock(stack))
+            if not all(on_all_ranks(self.path.is_dir)):
                 raise GradtightError(f"Not every rank can see {self.path}. Put `out` on a shared file system.")
-            on_first(self._finish_replacing)
+            on_rank_zero(self._finish_replacing)
             yield
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        return [self.path / name for name in on_first(self._names)]
+        return [self.path / name for name in on_rank_zero(self._names)]
 
     def newest_whole(self) -> Path | None:
         """None only if there is no checkpoint at all."""
@@ -60,21 +60,21 @@ class Folder:
 
     def tidy(self) -> None:
         """After a resume: set damaged checkpoints aside, and finish what a kill interrupted."""
-        on_first(self._tidy)
+        on_rank_zero(self._tidy)
 
     def set_aside(self, after: int) -> None:
         """Rename the checkpoints after this step, which are of another history than the run's from now on."""
-        on_first(self._set_damaged_aside)
+        on_rank_zero(self._set_damaged_aside)
         later = [path for path in self.checkpoints() if step_of(path) > after]
-        on_first(lambda: [_rename(path, "other") for path in later])
+        on_rank_zero(lambda: [_rename(path, "other") for path in later])
 
     @contextmanager
     def adding(self, step: int) -> Iterator[Path]:
         """An empty hidden folder, which becomes the newest checkpoint if the block succeeds."""
         try:
-            on_first(self._make_partial)
+            on_rank_zero(self._make_partial)
             yield self._partial
-            on_first(lambda: self._publish(step))
+            on_rank_zero(lambda: self._publish(step))
         finally:
             if rank() == 0:
                 shutil.rmtree(self._partial, ignore_errors=True)

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from gradtight._torch.unwrapping import plain_names, reshard, submodules
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.dtensors import local
-from gradtight.training.distributed.world import from_all
+from gradtight.training.distributed.world import world
 from gradtight.training.fit.checkpoints.contents import Saved, load_module
 from gradtight.training.fit.checkpoints.decoding import Decoder
 from gradtight.training.fit.checkpoints.encoding import Encoder
@@ -58,7 +58,7 @@ class Unnamed:
         """All ranks call it."""
         things = self._things()
         self._note_moves(things)
-        self._moved.update(*from_all(self._moved))  # Saving a sharded tensor takes all ranks.
+        self._moved.update(*world().all_gather(self._moved))  # Saving a sharded tensor takes all ranks.
         return {
             "unnamed": {path: _state(thing) for path, thing in things.items() if path in self._moved},
             "variables": self._variables.changed(self._holders, lambda path: path.startswith(_TRAINING)),

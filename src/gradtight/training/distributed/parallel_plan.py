@@ -5,10 +5,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from gradtight._torch.distributed import disarm
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph
@@ -16,12 +15,12 @@ from gradtight.training.discovery import describe
 from gradtight.training.distributed import ddp
 from gradtight.training.distributed.dtensors import is_shard, whole
 from gradtight.training.distributed.fsdp import Sharded
-from gradtight.training.distributed.team import Ranks, Team
-from gradtight.training.distributed.wrappers import Wrappers
+from gradtight.training.distributed.rank_group import RankGroup
+from gradtight.training.distributed.wrappers import Holder, Wrappers
 from gradtight.training.gradients import add_into
 
 
-class Layout:
+class ParallelPlan:
     """Sorts parameters into replicated, sharded and loose ones, which are in no wrapper but are averaged too."""
 
     def __init__(self, parameters: Sequence[Tensor], owner: str, wrappers: Wrappers) -> None:
@@ -30,9 +29,8 @@ class Layout:
         self._themselves = dict(zip(parameters, parameters, strict=True))
         if any(not own.isdisjoint(each.parameters()) for each in wrappers.flattened):
             raise GradtightError(f"{owner} cannot train under FSDP1. Use torch.distributed.fsdp.fully_shard.")
-        self._holder: dict[Tensor, DistributedDataParallel | Sharded] = {}
-        holders: list[DistributedDataParallel | Sharded] = [*wrappers.replicated, *wrappers.sharded]
-        for holder in holders:
+        self._holder: dict[Tensor, Holder] = {}
+        for holder in wrappers.holders():
             self._holder |= dict.fromkeys(own.intersection(holder.parameters()), holder)
         self._holders = list(dict.fromkeys(self._holder[each] for each in parameters if each in self._holder))
         self._replicated = [each for each in self._holders if not isinstance(each, Sharded)]
@@ -43,17 +41,21 @@ class Layout:
                 f"{owner}: DDP with static_graph=True reduces in whichever backward comes first. Leave it out; "
                 "an Updater needs neither it nor find_unused_parameters."
             )
-        self.team = Team()
-        self.has_wrappers = bool(wrappers.replicated or wrappers.sharded)
-        if len(ranks := self._ranks()) > 1:
-            self.join(Ranks(ranks))
+        self.has_wrappers = bool(wrappers.holders())
+        self.group = RankGroup()
+        groups = _rank_groups(self._holders)
+        if len(groups) > 1:
+            raise GradtightError(f"{owner} has networks on different sets of ranks. Give each an Updater.")
+        if groups and groups[0].size > 1:
+            self.join(groups[0])
 
-    def join(self, team: Ranks) -> None:
-        self.team = team
+    def join(self, group: RankGroup) -> None:
+        """From now on, train together with these ranks."""
+        self.group = group
         loose = [each for each in self.parameters if each not in self._holder]
         if any(is_shard(each) for each in loose):
             raise GradtightError(f"{self.owner} has DTensor parameters outside any fully_shard. Shard them too.")
-        sums = team.exchange([(each.double().sum().item(), each.double().abs().sum().item()) for each in loose])
+        sums = group.all_gather([(each.double().sum().item(), each.double().abs().sum().item()) for each in loose])
         if unequal := [each for each, *values in zip(loose, *sums, strict=True) if len(set(values)) > 1]:
             raise GradtightError(
                 f"{self.owner}: {describe(unequal)} must be the same on all ranks, but no wrapper has made it so. "
@@ -63,16 +65,16 @@ class Layout:
 
     def join_wrapped_ranks(self) -> None:
         """Parameters in no wrapper, such as a temperature, are averaged over the ranks of the process's wrappers."""
-        if self._holders or self.team.size > 1:
+        if self._holders or self.group.size > 1:
             return
-        groups = {each for each in _groups_of(self.wrappers.replicated, self.wrappers.sharded) if len(each) > 1}
+        groups = [each for each in _rank_groups(self.wrappers.holders()) if each.size > 1]
         if len(groups) > 1:
             raise GradtightError(
                 f"{self.owner} has no parameter in a DDP or FSDP2 module, and this process has such modules on "
                 "different sets of ranks. Wrap its network too, for the ranks that are to train it together."
             )
         if groups:
-            self.join(Ranks(list(groups.pop())))
+            self.join(groups[0])
 
     def leaves(self) -> dict[Tensor, Tensor]:
         """From each tensor that stands for a parameter in a graph, to the parameter."""
@@ -84,8 +86,10 @@ class Layout:
     @contextmanager
     def unreduced(self, graphs: Sequence[Graph]) -> Iterator[None]:
         """Keep DDP and FSDP2 from reducing anything in the backwards over these graphs."""
-        for wrapper in self.wrappers.replicated if any(graph.reentrant for graph in graphs) else self._replicated:
-            ddp.disarm(wrapper)
+        # A reentrant checkpoint runs a whole backward of its own, which also reaches other Updaters' networks.
+        armed = self.wrappers.replicated if any(graph.reentrant for graph in graphs) else self._replicated
+        for wrapper in armed:
+            disarm(wrapper)
         roots = {twin: each for each in self.wrappers.sharded for twin in each.twins().values()}
         # Holding may gather weights, so the order must be the same on all ranks.
         visible = [*self._sharded, *(roots[leaf] for graph in graphs for leaf in graph.leaves if leaf in roots)]
@@ -102,7 +106,7 @@ class Layout:
         if not self._sharded:
             return False
         reached = tuple(tuple(leaf in graph.leaves for leaf in self.leaves()) for graph in graphs)
-        return len(set(self.team.exchange(reached))) > 1
+        return len(set(self.group.all_gather(reached))) > 1
 
     def by_parameter(self, found: Gradients) -> Gradients:
         """Whole gradients by parameter, from those of `leaves`. A term on the weights reaches the shards themselves."""
@@ -116,7 +120,7 @@ class Layout:
 
     def reduce(self, grads: Gradients) -> Gradients:
         """The mean over the ranks, for each parameter that has a gradient on any of them."""
-        if self.team.size == 1 and not self._sharded:
+        if self.group.size == 1 and not self._sharded:
             return grads
         by_holder: dict[Any, Gradients] = {holder: {} for holder in (*self._holders, None)}
         for parameter, grad in self._completed(grads).items():
@@ -125,14 +129,13 @@ class Layout:
             ddp.average(by_holder[wrapper], wrapper)
         for each in self._sharded:
             by_holder[each] = each.reduce(by_holder[each])
-        if by_holder[None] and isinstance(self.team, Ranks):
-            ddp.all_reduce_mean(list(by_holder[None].values()), self.team.group())
+        self.group.average(list(by_holder[None].values()))
         return {parameter: grad for part in by_holder.values() for parameter, grad in part.items()}
 
     def _completed(self, grads: Gradients) -> Gradients:
         """The same keys on all ranks, in the same order: zeros where only another rank reached a parameter."""
         mine = {index: grads[each].is_sparse for index, each in enumerate(self.parameters) if each in grads}
-        theirs = self.team.exchange(mine)
+        theirs = self.group.all_gather(mine)
         completed = {}
         for index in sorted(set().union(*theirs)):
             parameter = self.parameters[index]
@@ -143,16 +146,11 @@ class Layout:
             completed[parameter] = grad if is_sparse else grad.to_dense()
         return completed
 
-    def _ranks(self) -> list[int]:
-        groups = _groups_of(self._replicated, self._sharded)
-        if len(groups) > 1:
-            raise GradtightError(f"{self.owner} has networks on different sets of ranks. Give each an Updater.")
-        return list(groups.pop()) if groups else []
 
-
-def _groups_of(replicated: Sequence[DistributedDataParallel], sharded: Sequence[Sharded]) -> set[tuple[int, ...]]:
-    groups = {tuple(sorted(dist.get_process_group_ranks(each.process_group))) for each in replicated}
-    return groups | {tuple(sorted(each.ranks())) for each in sharded}
+def _rank_groups(holders: Sequence[Holder]) -> list[RankGroup]:
+    """One for each set of ranks."""
+    groups = (each.rank_group() if isinstance(each, Sharded) else RankGroup(each.process_group) for each in holders)
+    return list({group.ranks: group for group in groups}.values())
 
 
 def _zeros(parameter: Tensor, is_sparse: bool) -> Tensor:
