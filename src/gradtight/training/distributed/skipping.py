@@ -17,7 +17,9 @@ class _SkippedElsewhereError(BaseException):  # so that it passes a loss's own `
     pass
 
 
-def on_all_or_none(compute: Callable[[], Result | None], group: RankGroup, modules: Sequence[nn.Module]) -> Result | None:
+def on_all_or_none(
+    compute: Callable[[], Result | None], group: RankGroup, modules: Sequence[nn.Module]
+) -> Result | None:
     """`compute()`, or None if it returns None on any rank.
 
     A rank may return early, and the forward of each of `modules` would wait for it for ever. So the ranks also

@@ -30,7 +30,7 @@ class Closure:
     def __call__(self) -> Tensor:
         layout = self._core.layout
         tally, self._at_hand = self._at_hand, None
-        if tally is None or any(layout.team.exchange(self._has_moved())):
+        if tally is None or any(layout.group.all_gather(self._has_moved())):
             self._refuse_if_inexact()
             with torch.enable_grad():
                 tally = self._evaluate()

@@ -82,10 +82,10 @@ class BaseEngine:
         self.notify("batch_start", batch)
         buffer_guard.begin()
         due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
-        run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.team, self._lists), due)
+        run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.group, self._lists), due)
         updates = {}
         for position, phase in enumerate(due):
-            if phase.when is None or all(setup.team.exchange(bool(phase.when(self.step_count)))):
+            if phase.when is None or all(setup.group.all_gather(bool(phase.when(self.step_count)))):
                 notify = (lambda event, phase=phase: self.notify(event, phase)) if self.callbacks else None
                 if is_profiling():
                     with torch.profiler.record_function(f"gradtight::{phase.name}"):
@@ -112,7 +112,7 @@ class BaseEngine:
         cores = [updater._core for updater in self.updaters.values()]
         for core in cores:
             if not core.updates:
-                core.stepper.health.refuse_if_all_skipped(self._current_setup().team)
+                core.stepper.health.refuse_if_all_skipped(self._current_setup().group)
         if self._was_declined and not any(core.updates or core.window.calls for core in cores):
             raise GradtightError("The Engine has trained nothing: every loss returned None, for every batch.")
 

@@ -9,9 +9,9 @@ from torch import nn
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
 from gradtight.training.distributed.dtensors import is_shard
-from gradtight.training.distributed.layout import Layout
+from gradtight.training.distributed.parallel_plan import ParallelPlan
+from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.distributed.skipping import on_all_or_none
-from gradtight.training.distributed.team import Ranks, Team
 from gradtight.training.distributed.wrappers import Wrappers
 from gradtight.training.engine.draws import Draws
 from gradtight.training.engine.frozen import make_compiled_modules_notice_freezing
@@ -44,7 +44,7 @@ class Setup:
         self.device = self.layouts[0].parameters[0].device
         self._draws = Draws(generators_of(state, self.device))
         self.has_shards = bool(wrappers.sharded)
-        self.team = _one_team(self.layouts)
+        self.group = _one_group(self.layouts)
         self._communicating = wrappers.communicating()
         self.trained = {each for layout in self.layouts for each in layout.parameters}
         self.freezes = len(cores) <= MOST_UPDATERS_TO_FREEZE
@@ -58,9 +58,9 @@ class Setup:
     def compute(self, loss: Callable[..., Any], arguments: Sequence[Any], precision: Precision) -> Any:
         """The loss in this precision, or None if it is None on any rank."""
         with autocast(precision, self.device):
-            if self.team.size == 1:
+            if self.group.size == 1:
                 return loss(*arguments)
-            return on_all_or_none(partial(loss, *arguments), self.team, self._communicating)
+            return on_all_or_none(partial(loss, *arguments), self.group, self._communicating)
 
     def draws(self) -> Draws:
         """For the generators as they are now: the user may replace one in the Engine's `state`."""
@@ -77,12 +77,12 @@ class Setup:
             buffer_guard.expect(networks_of(missing))
 
 
-def _one_team(layouts: Sequence[Layout]) -> Team:
+def _one_group(layouts: Sequence[ParallelPlan]) -> RankGroup:
     """The ranks of the wrapped networks, which an Updater with only loose parameters then joins."""
-    teams = [layout.team for layout in layouts if isinstance(layout.team, Ranks)]
-    if len({tuple(team.ranks) for team in teams}) > 1:
+    groups = [layout.group for layout in layouts if layout.group.size > 1]
+    if len({tuple(group.ranks) for group in groups}) > 1:
         raise GradtightError("An Engine's networks must be on the same ranks. Give each set of ranks an Engine.")
     for layout in layouts:
-        if teams and layout.team.size == 1:
-            layout.join(teams[0])
-    return teams[0] if teams else Team()
+        if groups and layout.group.size == 1:
+            layout.join(groups[0])
+    return groups[0] if groups else RankGroup()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtight._torch.unwrapping import buffer_broadcasts, set_buffer_broadcasts
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.distributed.world import world, rank, on_all_ranks, world_size
+from gradtight.training.distributed.world import on_all_ranks, rank, world, world_size
 from gradtight.training.fit.averages import Averages
 from gradtight.training.fit.checkpoints import contents, files
 from gradtight.training.fit.checkpoints.changes import Changes

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients, explain, gradients
 from gradtight.training.autograd.graph import Graph
-from gradtight.training.distributed.layout import Layout
+from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.gradients import add_into, multiply
 from gradtight.training.updater.adapters import Host
 from gradtight.training.updater.figures import Figures, Share, figures_of, mean_metrics, mean_terms, shares_of
@@ -29,7 +29,7 @@ class Tally:
     """
 
     def __init__(
-        self, host: Host, layout: Layout, accumulate: int, weight: float | None, *, is_first: bool, is_sized: bool
+        self, host: Host, layout: ParallelPlan, accumulate: int, weight: float | None, *, is_first: bool, is_sized: bool
     ) -> None:
         self._host, self.layout, self._accumulate, self._weight = host, layout, accumulate, weight
         self._is_first = is_first  # no step has been taken yet
@@ -51,7 +51,7 @@ class Tally:
         terms, metrics, counts = unpacked(loss, self._host.owner)
         figures = figures_of(total(terms.values()), terms, metrics)
         groups = self._groups(terms, counts, fraction)
-        if fraction != 1 or self.layout.team.size > 1:
+        if fraction != 1 or self.layout.group.size > 1:
             self._shares += shares_of(figures.terms, groups, fraction)
         found = self._differentiate(terms, groups, fraction, retain_graph)
         add_into(self._means, found.get(MEANS, {}))
@@ -66,16 +66,16 @@ class Tally:
 
     def gathered(self, share: float) -> tuple[Gradients, Pools, float]:
         """This rank's part of a mean in which it counts for `share`, and the ranks' mean share."""
-        team = self.layout.team
-        reached, shares = zip(*team.exchange((self._reached, share)), strict=True)
+        group = self.layout.group
+        reached, shares = zip(*group.all_gather((self._reached, share)), strict=True)
         if not any(reached):
             raise _unreached(self._host.owner)
         self._refuse_constant_divisors()
-        mean_share = sum(shares) / team.size
+        mean_share = sum(shares) / group.size
         if not share:
             return {}, {}, mean_share
         grads = multiply(self._means, share / mean_share)
-        add_into(grads, multiply(self._sums, team.size))  # the ranks' gradients will be averaged
+        add_into(grads, multiply(self._sums, group.size))  # the ranks' gradients will be averaged
         pools = {
             key: Pool(pool.counts.scaled(share / mean_share), pool.grads, pool.unit)
             for key, pool in self._pools.items()
@@ -85,7 +85,7 @@ class Tally:
     def gradients(self, share: float) -> tuple[Gradients, float]:
         """The same, where this call is a whole step."""
         grads, pools, mean_share = self.gathered(share)
-        return settle(grads, pools, 1, self.layout.team, self._host.owner), mean_share
+        return settle(grads, pools, 1, self.layout.group, self._host.owner), mean_share
 
     def figures(self) -> Figures:
         if len(self._parts) == 1:
@@ -96,17 +96,17 @@ class Tally:
 
     def loss_over_ranks(self, share: float) -> Tensor:
         """The loss of the joined batch, for an optimizer whose every rank must make the same decisions by it."""
-        team = self.layout.team
-        if team.size == 1:
+        group = self.layout.group
+        if group.size == 1:
             return self.figures().loss
-        share /= sum(team.exchange(share))
+        share /= sum(group.all_gather(share))
         mine = [each._replace(value=each.value.cpu(), fraction=each.fraction * share) for each in self._shares]
         counts = {key: pool.counts.scaled(share) for key, pool in self._pools.items()}
-        all_shares, all_counts = zip(*team.exchange((mine, counts)), strict=True)
+        all_shares, all_counts = zip(*group.all_gather((mine, counts)), strict=True)
         return total(mean_terms([each for rank in all_shares for each in rank], joined(all_counts)).values())
 
     def _groups(self, terms: dict[str, Tensor], counts: Mapping[str, Any], fraction: float) -> Groups:
-        is_divided = fraction != 1 or self.layout.team.size > 1
+        is_divided = fraction != 1 or self.layout.group.size > 1
         if not is_divided and self._accumulate == 1:
             return Groups(terms, {}, None)
         is_step = self._accumulate == 1
@@ -160,7 +160,7 @@ class Lone:
     grads: Gradients
     figures: Figures
 
-    def __init__(self, host: Host, layout: Layout) -> None:
+    def __init__(self, host: Host, layout: ParallelPlan) -> None:
         self._host, self._layout = host, layout
 
     def add(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:

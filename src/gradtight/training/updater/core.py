@@ -14,7 +14,7 @@ from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph, Node
 from gradtight.training.autograd.steps import note_driven
-from gradtight.training.distributed.layout import Layout
+from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.distributed.wrappers import Wrappers
 from gradtight.training.gradients import multiply
 from gradtight.training.updater.accumulation_buffer import Window
@@ -45,7 +45,7 @@ class Update:
 
 
 class Core:
-    layout: Layout  # from the first refresh_layout on
+    layout: ParallelPlan  # from the first refresh_layout on
 
     def __init__(self, stepper: Stepper, accumulate: int, scheduler: Any, interval: Interval) -> None:
         self.stepper, self.host, self.owner = stepper, stepper.host, stepper.host.owner
@@ -80,13 +80,13 @@ class Core:
     def parameters(self) -> list[Tensor]:
         return list(dict.fromkeys(each for group in self.host.inner.param_groups for each in group["params"]))
 
-    def refresh_layout(self, wrappers: Wrappers | None = None) -> Layout:
+    def refresh_layout(self, wrappers: Wrappers | None = None) -> ParallelPlan:
         """Worked out at first use, when the networks are sure to be wrapped, and again if parameters are added."""
         listed = [id(each) for group in self.host.inner.param_groups for each in group["params"]]
         if listed != self._listed:
             if not self._listed and (host := scaling_host_of(self.host)):
                 self.host = self.stepper.host = host
-            self.layout, self._listed = Layout(self.parameters(), self.owner, wrappers or Wrappers()), listed
+            self.layout, self._listed = ParallelPlan(self.parameters(), self.owner, wrappers or Wrappers()), listed
             self.stepper.fit_to(self.layout)
             if wrappers is None:
                 self.layout.join_wrapped_ranks()
@@ -115,8 +115,8 @@ class Core:
                 f"{self.owner} evaluates its loss several times a step, and a tensor cannot be evaluated again. "
                 "Put it in a gt.Phase of a gt.Engine."
             )
-        team = self.refresh_layout().team
-        if (team.size > 1 and any(team.exchange(loss is None))) or loss is None:
+        group = self.refresh_layout().group
+        if (group.size > 1 and any(group.all_gather(loss is None))) or loss is None:
             return None
         tally = self.tally(weight, is_sized=False)
         tally.add(loss, retain_graph=retain_graph)
@@ -162,7 +162,7 @@ class Core:
         layout = self.layout
         if self.host.borrows_scaler:
             window.rescale(self._scale())
-        grads = settle(window.grads, window.pools, window.weight, layout.team, self.owner)
+        grads = settle(window.grads, window.pools, window.weight, layout.group, self.owner)
         if not window.weight or not (grads := layout.reduce(grads) if layout.has_wrappers else grads):
             return Update(False, window.calls > 0, *figures, None)
         if window.weight != self.accumulate:  # each call's loss was divided by `accumulate`

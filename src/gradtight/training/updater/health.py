@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.discovery import describe, networks_of
-from gradtight.training.distributed.team import Team
+from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.updater import buffer_guard
 
 NonFinite = Literal["skip", "raise", "ignore"]
@@ -69,10 +69,10 @@ class Health:
     def note_skipped_loss(self, loss: Tensor) -> None:
         self._skipped_loss = loss
 
-    def refuse_if_all_skipped(self, team: Team) -> None:
+    def refuse_if_all_skipped(self, group: RankGroup) -> None:
         """At the end of a run with no step. A scaler that is still finding its scale will step if the run goes on."""
         loss = self._skipped_loss
-        if self.skips or any(team.exchange(loss is not None and not loss.isfinite().item())):
+        if self.skips or any(group.all_gather(loss is not None and not loss.isfinite().item())):
             raise GradtightError(
                 f"{self._owner} has trained nothing: it skipped every step for a non-finite gradient (NaN or Inf). "
                 "`gradtight audit` can name the operation that makes it."

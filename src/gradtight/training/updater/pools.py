@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.backward import Gradients
-from gradtight.training.distributed.team import Team
+from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.gradients import add_into, multiply
 
 
@@ -70,16 +70,16 @@ def pour(pools: Pools, key: str, pool: Pool) -> None:
         pools[key] = pool
 
 
-def settle(grads: Gradients, pools: Pools, weight: float, team: Team, owner: str) -> Gradients:
+def settle(grads: Gradients, pools: Pools, weight: float, group: RankGroup, owner: str) -> Gradients:
     """Add the pools to `grads`, a sum over calls whose weights add up to `weight`. All ranks must call it."""
-    if not pools and team.size == 1:
+    if not pools and group.size == 1:
         return grads
-    everyone = joined(team.exchange({key: pool.counts for key, pool in pools.items()}))
+    everyone = joined(group.all_gather({key: pool.counts for key, pool in pools.items()}))
     _refuse_if_inexact(list(everyone.values()), owner)
     for key, pool in pools.items():
         counts = everyone[key]
         if pool.grads and counts.total():
-            add_into(grads, multiply(pool.grads, pool.unit * share_of(counts, weight * team.size) / counts.total()))
+            add_into(grads, multiply(pool.grads, pool.unit * share_of(counts, weight * group.size) / counts.total()))
     return grads
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from gradtight import notices
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.steps import StepRecord, watch_plain_optimizers
-from gradtight.training.distributed.layout import Layout
+from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.updater import buffer_guard
 from gradtight.training.updater.adapters import Host
 from gradtight.training.updater.clipping import (
@@ -43,12 +43,12 @@ class Stepper:
         watch_plain_optimizers()
         buffer_guard.start()
 
-    def fit_to(self, layout: Layout) -> None:
+    def fit_to(self, layout: ParallelPlan) -> None:
         self.record.trained = layout.leaves
         # Clipping uses the norm, so it must be torch's own to the bit.
         self._norm = quick_norm if self.clip_norm is None and suits_quick_norm(layout.parameters) else total_norm
 
-    def step(self, layout: Layout, grads: Gradients, notify: Notify | None, *closure: Any) -> tuple[bool, Tensor]:
+    def step(self, layout: ParallelPlan, grads: Gradients, notify: Notify | None, *closure: Any) -> tuple[bool, Tensor]:
         """Step on reduced gradients unless they are not finite. Return whether it did, and their norm."""
         host = self.host
         with Showing(layout.parameters, grads):
@@ -92,7 +92,7 @@ class Stepper:
         if self.clip_value is not None:
             clip_by_value(grads, self.clip_value if scale is None else self.clip_value * scale)
 
-    def _after_step(self, layout: Layout, grads: Gradients) -> None:
+    def _after_step(self, layout: ParallelPlan, grads: Gradients) -> None:
         changed = list(grads)
         if layout.is_sharded:
             changed = [leaf for leaf, parameter in layout.leaves().items() if parameter in grads]

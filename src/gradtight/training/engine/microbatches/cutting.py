@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from gradtight._torch.pytree import tensors_in
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.team import Team
+from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.engine.microbatches.rows import Rows
 
 Split = Callable[[Any, int], Sequence[Any]]
@@ -18,29 +18,29 @@ class Parts(NamedTuple):
     sizes: Sequence[int] = ()  # of the parts, where the batch is cut
 
 
-def cut(batch: Any, count: int, split: Split | None, team: Team, lists: dict[int, bool]) -> Parts:
+def cut(batch: Any, count: int, split: Split | None, group: RankGroup, lists: dict[int, bool]) -> Parts:
     """`lists` is what `Rows` has learned from earlier batches."""
     if count == 1:
-        return Parts([batch], [1], 1 if team.size == 1 else _share(batch, team))
+        return Parts([batch], [1], 1 if group.size == 1 else _share(batch, group))
     if split is not None:
         batches = list(split(batch, count))
-        if len(set(team.exchange(len(batches)))) > 1 or not batches:
+        if len(set(group.all_gather(len(batches)))) > 1 or not batches:
             raise GradtightError("split= must return at least one part, and equally many on all ranks.")
         sizes = _sizes(batch, batches)
     else:
         rows = Rows(batch, lists)
         size = rows.size
-        count = max(1, min(count, *team.exchange(size)))
+        count = max(1, min(count, *group.all_gather(size)))
         sizes = [size // count + (index < size % count) for index in range(count)]
         batches = [rows.take(sum(sizes[:index]), length) for index, length in enumerate(sizes)]
     whole = sum(sizes)
     return Parts(batches, [size / whole if whole else 1 for size in sizes], whole, sizes)
 
 
-def _share(batch: Any, team: Team) -> int:
+def _share(batch: Any, group: RankGroup) -> int:
     """Ranks count equally unless the batch's length is plain to see on all of them."""
     lengths = _lengths(batch)
-    counts, kinds = zip(*team.exchange((len(lengths), len(set(lengths)))), strict=True)
+    counts, kinds = zip(*group.all_gather((len(lengths), len(set(lengths)))), strict=True)
     if isinstance(batch, list) and len(set(counts)) > 1:
         return len(batch)  # a list of samples
     return lengths[0] if set(kinds) == {1} else 1

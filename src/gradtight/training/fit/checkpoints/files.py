@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.world import world, on_rank_zero, rank, on_all_ranks, world_size
+from gradtight.training.distributed.world import on_all_ranks, on_rank_zero, rank, world, world_size
 from gradtight.training.fit.checkpoints.tensors import bytes_of, stored
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.distributed.world import on_rank_zero, rank, on_all_ranks
+from gradtight.training.distributed.world import on_all_ranks, on_rank_zero, rank
 from gradtight.training.fit.checkpoints import files
 
 
