@@ -24,6 +24,8 @@ backward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module(
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 """The attributes that every module has, as opposed to those that its author gave it."""
+FORWARD_FIELDS = frozenset({"_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"})
+"""Those of them through which a forward can get at weights."""
 
 
 def is_initialised(module: nn.Module) -> bool:

@@ -23,6 +23,8 @@ _LAYER = re.compile(
 )
 _LOOKUP = re.compile(r"(Unsafe)?(Masked)?Index|Gather|NllLoss")
 _REGIONS = ("Compiled", "Checkpoint")
+# Prefixes, for kin such as ViewAsReal and ReshapeAlias. "T" would be the prefix of much else, and keeps the size.
+_MOVES_VALUES = tuple((REARRANGEMENTS | TRANSPOSES | BROADCASTS) - {"T"})
 _LINEAR = SUMS | REARRANGEMENTS | {"Neg", "Mean", "Sum"}
 
 
@@ -57,6 +59,11 @@ def is_linear(node: Node) -> bool:
     if name == "Div":
         return len(input_nodes(node)) == 1 and node.next_functions[0][0] is not None
     return name in _LINEAR
+
+
+def only_rearranges(node: Node) -> bool:
+    """Its output holds the values of its input, perhaps in another order or several times."""
+    return operation(node).startswith(_MOVES_VALUES)
 
 
 def is_lookup(node: Node) -> bool:

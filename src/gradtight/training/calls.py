@@ -1,38 +1,30 @@
-"""Which networks really run: each call of a module that no other module made.
+"""Which networks really run: each call of a module that no other module made."""
 
-torch's own way, a global forward hook, splits compiled graphs and sends every module down a slow path. So
-`nn.Module.__call__` is wrapped, once and for good, in a way that leaves nothing in a compiled graph.
-"""
-
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, wraps
 from typing import Any
 from weakref import WeakSet
 
-import torch
 from torch import nn
-from torch._C._dynamo import eval_frame  # no public way keeps the compiler out of a frame at no cost for each call
-from torch.compiler import is_dynamo_compiling
 
-Watcher = Callable[[nn.Module, Any, Any], object]  # takes a network, and its call's args and kwargs or None
+from gradtight._torch.calls import Called, Depth, wrap_calls
+from gradtight._torch.compiler import uncompiled
 
 
-class _Thread(threading.local):
+class _Thread(Depth):
     def __init__(self) -> None:
-        self.is_in_module = False
-        self.watchers: list[Watcher] = []
+        self.watchers: list[Called] = []
 
 
 _thread = _Thread()
-_on_all_threads: list[Watcher] = []
+_on_all_threads: list[Called] = []
 traced: WeakSet[nn.Module] = WeakSet()
-"""The modules with buffers that compiled functions call. Python sees such a call only once, as torch traces it."""
+"""The modules with buffers that compiled functions call. Watchers are told once, with None for args and kwargs."""
 
 
 @contextmanager
-def watching(watcher: Watcher) -> Iterator[None]:
+def watching(watcher: Called) -> Iterator[None]:
     """Inside, `watcher` is called before each network that this thread calls."""
     _wrap_calls()
     begin_anew()
@@ -45,45 +37,21 @@ def watching(watcher: Watcher) -> Iterator[None]:
 
 
 @cache
-def watch_from_now_on(watcher: Watcher) -> None:
+def watch_from_now_on(watcher: Called) -> None:
     _wrap_calls()
     _on_all_threads.append(watcher)
 
 
 def begin_anew() -> None:
     """Count the next calls as outermost. Lightning runs a whole training step inside one call of its DDP wrapper."""
-    _thread.is_in_module = False
-
-
-def is_in_backward() -> bool:
-    """Whether a backward makes the call, as it makes a checkpoint's second forward."""
-    return torch._C._current_graph_task_id() != -1  # no public name
+    _thread.inside = False
 
 
 @cache
 def _wrap_calls() -> None:
-    from torch._dynamo.comptime import comptime  # slow to import; it runs a function while torch traces
-
     original = nn.Module.__call__
-
-    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            comptime(_tell_of_traced)
-            return original(module, *args, **kwargs)
-        if _thread.is_in_module:
-            return original(module, *args, **kwargs)
-        try:
-            _thread.is_in_module = True
-            _tell(module, args, kwargs)
-            return original(module, *args, **kwargs)
-        finally:
-            _thread.is_in_module = False
-
-    # After a graph break these run as plain Python, and the compiler would start a graph in each.
-    skip, default = eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT
-    eval_frame.set_code_exec_strategy(call.__code__, eval_frame._FrameExecStrategy(skip, default))
-    eval_frame.set_code_exec_strategy(_tell.__code__, eval_frame._FrameExecStrategy(skip, skip))
-    nn.Module.__call__ = wraps(original)(call)  # type: ignore[method-assign]
+    wrapper = wrap_calls(original, _thread, uncompiled(_tell, callees_too=True), traced=_tell_of_traced)
+    nn.Module.__call__ = wraps(original)(wrapper)  # type: ignore[method-assign]
 
 
 def _tell(network: nn.Module, args: Any, kwargs: Any) -> None:
@@ -91,11 +59,7 @@ def _tell(network: nn.Module, args: Any, kwargs: Any) -> None:
         watcher(network, args, kwargs)
 
 
-def _tell_of_traced(context: Any) -> None:
-    if _thread.is_in_module:  # a compiled module, whose own call was seen
-        return
-    variable = context.get_local("module")._i_will_not_complain_if_bc_breaks_VariableTracker()
-    if isinstance(module := getattr(variable, "value", None), nn.Module) and "_buffers" in vars(module):
-        if next(module.buffers(), None) is not None:
-            traced.add(module)
-        _tell(module, None, None)
+def _tell_of_traced(network: nn.Module) -> None:
+    if next(network.buffers(), None) is not None:
+        traced.add(network)
+    _tell(network, None, None)

@@ -11,19 +11,19 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from gradtight._torch.modules import is_initialised
+from gradtight._torch.nodes import walk
+
 
 def instances_of(*kinds: type) -> list[Any]:
     """Quick while the kinds have few subclasses: each instance refers to its class."""
-    classes, todo = set(), list(kinds)
-    while todo:
-        classes.add(kind := todo.pop())
-        todo += kind.__subclasses__()
+    classes = set(walk(kinds, type.__subclasses__))
     return [each for each in gc.get_referrers(*classes) if type(each) in classes]
 
 
 def live_modules() -> list[nn.Module]:
-    # By type alone: isinstance would wake lazy modules and dead proxies. One still in its __init__ is left out.
-    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+    # By type alone: isinstance would wake lazy modules and dead proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and is_initialised(each)]
 
 
 def networks_of(parameters: Iterable[Tensor]) -> list[nn.Module]:

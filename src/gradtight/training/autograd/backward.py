@@ -1,18 +1,19 @@
 """A backward whose gradients come back to the caller, and that leaves every `.grad` as it found it."""
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
+from gradtight._torch.autograd import allowing_inputs
+from gradtight._torch.nodes import input_nodes
+from gradtight._torch.tensors import storage_id
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.freezing import thawing_arguments
-from gradtight.training.autograd.functions import asking_only_for
 from gradtight.training.autograd.graph import Graph
-from gradtight.training.autograd.reentrant import allowing_inputs
 from gradtight.training.autograd.staleness import (
     refuse_if_stale,
     refusing_stale_recomputation,
@@ -22,7 +23,6 @@ from gradtight.training.autograd.staleness import (
 
 Gradients = dict[Tensor, Tensor]
 Backward = Callable[[Tensor, list[Any], bool], None]  # takes a loss, its inputs, and retain_graph
-_storage_id = torch._C._storage_id  # type: ignore[attr-defined]  # much quicker than untyped_storage()
 
 
 def gradients(
@@ -35,18 +35,17 @@ def gradients(
     """
     refuse_if_stale(graph, own, owner)
     reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
+    # A node that hides one of our parameters is named as an input, so that it runs.
+    hiding = [node for node, hidden in graph.reentrant.items() if not hidden.isdisjoint(own)]
+    inputs = [*reached, *(GradientEdge(node, 0) for node in hiding)]
+    if not inputs:
+        return {}
     try:
         if not graph.reentrant:
-            if graph.functions and reached:
-                with asking_only_for(set(reached), graph):
-                    return _collect(reached, backward, loss, reached, retain_graph)
-            return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
-        # A node that hides one of our parameters is named as an input, so that it runs.
-        hiding = {node: hidden for node, hidden in graph.reentrant.items() if not hidden.isdisjoint(own)}
-        inputs = [*reached, *(GradientEdge(node, 0) for node in hiding)]
-        retain_graph = retain_graph or any(not hidden.issubset(own) for hidden in hiding.values())
-        if not inputs:
-            return {}
+            with _asking_only_for(set(reached), graph) if graph.functions else nullcontext():
+                return _collect(reached, backward, loss, inputs, retain_graph)
+        # Such a node frees what it has saved for all of its parameters, and another Updater may own the rest.
+        retain_graph = retain_graph or any(not graph.reentrant[node].issubset(own) for node in hiding)
         with (
             allowing_inputs(),
             refusing_stale_recomputation(graph, owner),
@@ -60,20 +59,23 @@ def gradients(
         raise
 
 
-def run_backward(loss: Tensor, inputs: list[Any], retain_graph: bool) -> None:
-    if type(loss) is not Tensor or not loss.is_floating_point() or torch.overrides.has_torch_function_unary(loss):
-        torch.autograd.backward(loss, inputs=inputs, retain_graph=retain_graph)
-        return
-    # What that call comes down to for a plain scalar. Its checks of the arguments take 3% of a small GAN's step.
-    torch.autograd._engine_run_backward(
-        (loss,),
-        (torch.ones_like(loss),),
-        retain_graph,
-        False,
-        tuple(inputs),
-        allow_unreachable=True,
-        accumulate_grad=True,
-    )
+@contextmanager
+def _asking_only_for(leaves: Collection[Tensor], graph: Graph) -> Iterator[None]:
+    """Inside, each custom Function's `needs_input_grad` names only the inputs that lead to these leaves.
+
+    Otherwise a Function computes every gradient that its forward could need, whatever `inputs=` says.
+    """
+    wanted = graph.nodes_toward(leaves).union(graph.leaves[leaf] for leaf in leaves)
+    asked = {node: node.needs_input_grad for node in graph.functions if node in wanted}
+    for node, needs in asked.items():
+        if len(children := input_nodes(node)) == sum(needs):
+            is_wanted = (child in wanted for child in children)
+            node.needs_input_grad = tuple(need and next(is_wanted) for need in needs)
+    try:
+        yield
+    finally:
+        for node, needs in asked.items():
+            node.needs_input_grad = needs
 
 
 def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradients:
@@ -82,7 +84,7 @@ def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradi
         leaf.grad = None
     try:
         backward(*arguments)
-        return _apart({leaf: grad for leaf in leaves if (grad := leaf.grad) is not None})
+        return _without_shared_storage({leaf: grad for leaf in leaves if (grad := leaf.grad) is not None})
     finally:
         for leaf in leaves:
             leaf.grad = None
@@ -90,14 +92,14 @@ def _collect(leaves: list[Tensor], backward: Backward, *arguments: Any) -> Gradi
             leaf.grad = grad
 
 
-def _apart(grads: Gradients) -> Gradients:
+def _without_shared_storage(grads: Gradients) -> Gradients:
     """Two parameters that are viewed and then added get views of one gradient, which would be clipped twice."""
     dense = [grad for grad in grads.values() if not grad.is_sparse]
-    if len(set(map(_storage_id, dense))) == len(dense):
+    if len(set(map(storage_id, dense))) == len(dense):
         return grads
-    users = Counter(map(_storage_id, dense))
+    users = Counter(map(storage_id, dense))
     return {
-        leaf: grad if grad.is_sparse or users[_storage_id(grad)] == 1 else grad.clone() for leaf, grad in grads.items()
+        leaf: grad if grad.is_sparse or users[storage_id(grad)] == 1 else grad.clone() for leaf, grad in grads.items()
     }
 
 

@@ -1,18 +1,16 @@
-"""Which nodes' numbers can be compared with a step's.
+"""Which nodes' sequence numbers can be compared with an optimizer step's.
 
 Each thread numbers its own nodes, and an accelerator runs backwards on a thread of its own, which therefore makes the
 nodes of a gradient penalty. A node does not say which thread made it.
 """
 
-from operator import methodcaller
 from threading import get_ident
 
 import torch
 
-from gradtight.training.autograd.graph import Graph, Node
-from gradtight.training.autograd.steps import now
-
-time_of = methodcaller("_sequence_nr")  # no public name
+from gradtight._torch.autograd import RUN_BACKWARD, next_sequence_nr
+from gradtight._torch.nodes import Node, sequence_nr
+from gradtight.training.autograd.graph import Graph
 
 # A backward with create_graph also makes nodes that no loss keeps, so the other thread's clock has run on by a few
 # times the graph's size since it made the oldest node that the graph holds.
@@ -25,9 +23,9 @@ def nodes_on_our_clock(graph: Graph) -> set[Node]:
     for device in {leaf.device for leaf in graph.leaves}:
         if (latest := _clock_of_backward(device)) is not None:
             recent = range(latest - _NODES_MADE_FOR_EACH_KEPT * len(graph.children), latest)
-            ours = {node for node in ours if time_of(node) not in recent}
+            ours = {node for node in ours if sequence_nr(node) not in recent}
     pairs = ((node, child) for node in ours for child, _ in graph.children[node] if child in ours)
-    return ours if all(time_of(child) < time_of(node) for node, child in pairs) else set()
+    return ours if all(sequence_nr(child) < sequence_nr(node) for node, child in pairs) else set()
 
 
 def _clock_of_backward(device: torch.device) -> int | None:
@@ -36,8 +34,9 @@ def _clock_of_backward(device: torch.device) -> int | None:
     with torch.enable_grad():
         leaf = torch.zeros((), device=device, requires_grad=True)
         output = -leaf
-    output.register_hook(lambda _: readings.append((get_ident(), now())))
-    torch.autograd._engine_run_backward(
+    output.register_hook(lambda _: readings.append((get_ident(), next_sequence_nr())))
+    # Below `autograd.grad`, which a framework or a function mode may have taken over.
+    getattr(torch.autograd, RUN_BACKWARD)(
         (output,), (torch.ones_like(output),), False, False, (leaf,), allow_unreachable=True, accumulate_grad=False
     )
     thread, time = readings[0]

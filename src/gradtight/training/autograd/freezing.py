@@ -1,13 +1,13 @@
 """Parameters that are frozen for a while, and a record of them from which any interrupted change can be finished."""
 
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
+from gradtight._torch.nodes import Node
 from gradtight.training.autograd.reentrant import frozen_arguments
 
 
@@ -36,7 +36,7 @@ def thaw(keep: int) -> None:
 
 
 @contextmanager
-def thawing_arguments(nodes: Mapping[Any, object]) -> Iterator[list[Tensor]]:
+def thawing_arguments(nodes: Iterable[Node]) -> Iterator[list[Tensor]]:
     """While one of these reentrant nodes runs, the frozen parameters that it was given require gradient again."""
     thawed = []
     with ExitStack() as hooks:

@@ -1,23 +1,19 @@
-"""One walk over an autograd graph: which leaves a backward can reach, and through which nodes."""
+"""An index of an autograd graph: which leaves a backward can reach, and through which nodes."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from itertools import chain
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
-from torch.nn.parallel._functions import Broadcast  # the only trace that DataParallel leaves in a graph
 
+from gradtight._torch.compiled_regions import edges_from, is_compiled
+from gradtight._torch.node_kinds import operation
+from gradtight._torch.nodes import AccumulateGrad, Edge, Node, walk
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.compiled import edges_from, is_compiled
 from gradtight.training.autograd.reentrant import hidden_tensors, is_reentrant
-
-Node = Any  # torch.autograd.graph.Node does not declare what its many subclasses have
-Edge = tuple[Node, int]  # a node, and which of its outputs
-AccumulateGrad = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]  # a leaf's node has no public type
 
 
 class Graph:
@@ -35,7 +31,8 @@ class Graph:
         self.functions: list[Node] = []
         accumulators = []
         edges = [_edge(tensor) for tensor in tensors if tensor.requires_grad]
-        for node, output in edges:  # it grows as the walk goes on
+        # This is `walk` spelled out: it runs for every loss, where a call for each node would be felt.
+        for node, output in edges:
             if type(node) is AccumulateGrad:
                 accumulators.append(node)
             elif isinstance(node, BackwardCFunction):
@@ -53,7 +50,7 @@ class Graph:
             return new
         if node in self.children:
             return []
-        if node._forward_cls is Broadcast:
+        if operation(node) == "Broadcast":  # the only trace that DataParallel leaves in a graph
             raise GradtightError(
                 "nn.DataParallel over several devices drops the buffers of all replicas but one, and gives unused "
                 "parameters zero gradients. Wrap each network in DistributedDataParallel and start with torchrun."
@@ -85,14 +82,9 @@ class Graph:
 
     def nodes_toward(self, leaves: Collection[Tensor]) -> set[Node]:
         """The nodes that a backward runs to bring gradient to these leaves."""
-        todo = [parent for leaf, node in self.leaves.items() if leaf in leaves for parent in self.parents[node]]
-        todo += [node for node, hidden in self.reentrant.items() if not hidden.isdisjoint(leaves)]
-        found = set()
-        while todo:
-            if (node := todo.pop()) not in found:
-                found.add(node)
-                todo += self.parents[node]
-        return found
+        nearest = [parent for leaf, node in self.leaves.items() if leaf in leaves for parent in self.parents[node]]
+        nearest += [node for node, hidden in self.reentrant.items() if not hidden.isdisjoint(leaves)]
+        return set(walk(nearest, self.parents.__getitem__))
 
 
 def _edge(tensor: Tensor) -> Edge:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 
-from gradtight.training.autograd.graph import AccumulateGrad, Node
+from gradtight._torch.nodes import AccumulateGrad, Node
 
 Shape = tuple[int, ...]
 

@@ -7,23 +7,23 @@ would move batch norm's statistics. Whatever cannot be followed here therefore s
 import functools
 import inspect
 import sys
-import sysconfig
 import weakref
 from collections import deque
 from collections.abc import Iterable, Mapping
-from types import CodeType, FunctionType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gradtight._torch.modules import FORWARD_FIELDS, MODULE_FIELDS
 from gradtight.training.autograd.steps import every_trained_leaf
 from gradtight.training.distributed.dtensors import is_shard
+from gradtight.training.reach import bound_to, free_variables, is_from_library, names_in
 
 _PLAIN = (type(None), int, float, str, bytes, slice, range, torch.dtype, torch.device)
 _LOOKS_UP_NAMES = {"globals", "eval", "exec", "vars", "__import__", "import_module"}
-_LIBRARY_FOLDERS = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
-_MODULE_FIELDS = set(vars(nn.Module())) - {"_modules", "_parameters", "_forward_hooks", "_forward_pre_hooks"}
+_IDLE_FIELDS = MODULE_FIELDS - FORWARD_FIELDS
 
 
 def tensors_behind(roots: Iterable[Any]) -> set[Tensor]:
@@ -46,45 +46,28 @@ def tensors_behind(roots: Iterable[Any]) -> set[Tensor]:
     return {each for each in found if each.requires_grad}
 
 
-@functools.cache
-def is_from_library(module_name: str | None) -> bool:
-    """An installed library's code cannot name the program's networks: it has only what it was handed."""
-    module = sys.modules.get(module_name or "")
-    if module is None or module_name == "__main__":
-        return False
-    if (path := getattr(module, "__file__", None)) is None:
-        return module_name in sys.builtin_module_names or str(module_name).startswith("torch.")
-    return bool(path.startswith(_LIBRARY_FOLDERS) or "site-packages" in path)
-
-
-@functools.lru_cache(4096)
-def names_in(code: CodeType) -> frozenset[str]:
-    """The globals and attributes that it names, in its comprehensions and inner functions too."""
-    inner = (names_in(each) for each in code.co_consts if isinstance(each, CodeType))
-    return frozenset(code.co_names).union(*inner)
-
-
 def _contents(item: Any) -> Iterable[Any] | None:
     """What code that holds the item can reach through it, or None if that is unknown."""
     if isinstance(item, _PLAIN) or inspect.isbuiltin(item):
         return ()
     if isinstance(item, nn.Module):
-        return [
-            type(item),
-            *(value for name, value in vars(item).items() if name not in _MODULE_FIELDS and _is_open(value)),
-        ]
+        fields = [value for name, value in vars(item).items() if name not in _IDLE_FIELDS]
+        return [type(item), *filter(_is_open, fields)]
     if isinstance(item, list | tuple | set | frozenset | deque):
         return item
     if isinstance(item, Mapping):
         return item.values()
-    if isinstance(item, functools.partial):
-        return item.func, item.args, item.keywords
-    if inspect.ismethod(item):
-        return item.__self__, item.__func__
+    if isinstance(item, functools.partial | MethodType):
+        return [value for _, value in bound_to(item)]
     if isinstance(item, FunctionType):
         return _named_by(item)
     if isinstance(item, type):
         return _members(item)
+    return _attributes(item)
+
+
+def _attributes(item: Any) -> Iterable[Any] | None:
+    """The same for a Python module, or an object of any other class."""
     if isinstance(item, ModuleType):
         return () if is_from_library(item.__name__) else None
     if _is_open(item):
@@ -98,13 +81,10 @@ def _contents(item: Any) -> Iterable[Any] | None:
 
 def _is_open(item: Any) -> bool:
     """False for a library's own objects, such as a logger or a process group, and for those without attributes."""
-    if isinstance(item, Tensor | nn.Module | list | tuple | Mapping | FunctionType | functools.partial):
+    if isinstance(item, Tensor | nn.Module | list | tuple | Mapping | FunctionType | MethodType | functools.partial):
         return True
     kind = type(item)
-    is_namespace = kind.__name__.endswith("Namespace")
-    return inspect.ismethod(item) or (
-        hasattr(item, "__dict__") and (is_namespace or not is_from_library(kind.__module__))
-    )
+    return hasattr(item, "__dict__") and (kind.__name__.endswith("Namespace") or not is_from_library(kind.__module__))
 
 
 def _members(kind: type) -> list[Any]:
@@ -119,16 +99,11 @@ def _members(kind: type) -> list[Any]:
 
 
 def _named_by(function: FunctionType) -> list[Any] | None:
-    held = [function.__defaults__, function.__kwdefaults__, vars(function)]
-    for cell in function.__closure__ or ():
-        try:
-            held.append(cell.cell_contents)
-        except ValueError:  # a variable that has been deleted, or not yet set
-            continue
+    held = [vars(function), *(value for _, value in (*bound_to(function), *free_variables(function)))]
     if is_from_library(function.__globals__.get("__name__")):
         return held
     names = names_in(function.__code__)
-    if not names.isdisjoint(_LOOKS_UP_NAMES):
+    if not _LOOKS_UP_NAMES.isdisjoint(names):
         return None
     scopes, seen = [function.__globals__], set()
     while scopes:

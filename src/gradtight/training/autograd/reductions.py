@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gradtight._torch.compiled_regions import divisors_in, is_compiled
 from gradtight.training.autograd import nodes
-from gradtight.training.autograd.compiled import divisors_in, is_compiled
 from gradtight.training.autograd.graph import Node
 from gradtight.training.autograd.nodes import Shape, constant_of, operation
 

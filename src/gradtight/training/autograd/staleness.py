@@ -14,15 +14,12 @@ import torch.utils.checkpoint
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gradtight._torch.node_kinds import is_lookup, is_named_as_layer, only_rearranges
+from gradtight._torch.nodes import Node, output_shape, saved_slots, sequence_nr
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.clocks import nodes_on_our_clock, time_of
-from gradtight.training.autograd.graph import Graph, Node
-from gradtight.training.autograd.nodes import output_shape
-from gradtight.training.autograd.steps import Step, every_trained_leaf, stepped_since
-
-_IS_LAYER = re.compile(r"mm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm|linear", re.I)
-_APPLIES_WEIGHTS = re.compile(f"{_IS_LAYER.pattern}|index|gather", re.I)
-_REARRANGES = re.compile(r"Expand|Repeat|(Unsafe)?View|Reshape|Clone|Transpose|Permute|(Uns|S)queeze|ToCopy")
+from gradtight.training.autograd.clocks import nodes_on_our_clock
+from gradtight.training.autograd.graph import Graph
+from gradtight.training.autograd.steps import StepTime, every_trained_leaf, stepped_since
 
 
 def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
@@ -32,18 +29,18 @@ def weights_crossed(graph: Graph, own: Collection[Tensor]) -> set[Tensor]:
 
 
 def refuse_if_stale(graph: Graph, own: Collection[Tensor], owner: str) -> None:
-    if not (stepped := stepped_since(_age(graph), graph.leaves)):
+    if not (stepped := stepped_since(_oldest(graph), graph.leaves)):
         return
     # Part of a graph is often older than a step (G's forward, and D's step), but seldom holds its weights.
     last = max(step.time for step in stepped.values())
-    held = {child for node, below in graph.children.items() if time_of(node) < last for child, _ in below}
+    held = {child for node, below in graph.children.items() if sequence_nr(node) < last for child, _ in below}
     if not (suspects := [leaf for leaf in stepped if graph.leaves[leaf] in held]):
         return
     stale = {
-        node: stepped[leaf] for leaf, node in _crossings(graph, own, suspects) if time_of(node) < stepped[leaf].time
+        node: stepped[leaf] for leaf, node in _crossings(graph, own, suspects) if sequence_nr(node) < stepped[leaf].time
     }
     if stale and (certain := nodes_on_our_clock(graph).intersection(stale)):
-        raise stale_graph(owner, stale[max(certain, key=time_of)])
+        raise stale_graph(owner, stale[max(certain, key=sequence_nr)])
 
 
 @contextmanager
@@ -51,27 +48,27 @@ def refusing_stale_recomputation(graph: Graph, owner: str) -> Iterator[None]:
     """Stop the backward if a reentrant node turns out to recompute with weights that were stepped after it ran."""
     with ExitStack() as hooks:
         for node, hidden in graph.reentrant.items():
-            if stepped := stepped_since(time_of(node), hidden):
+            if stepped := stepped_since(sequence_nr(node), hidden):
                 _watch(hooks, node, stepped, owner)
         yield
 
 
 def has_layers_from(graph: Graph, times: range) -> bool:
     """Whether weights were applied to data, on the way to this graph's tensors, at these times."""
-    found = [node for node in graph.children if time_of(node) in times and _IS_LAYER.search(node.name())]
+    found = [node for node in graph.children if sequence_nr(node) in times and is_named_as_layer(node)]
     return bool(found) and not nodes_on_our_clock(graph).isdisjoint(found)
 
 
-def step_behind(complaint: str, graph: Graph) -> Step | None:
+def step_behind(complaint: str, graph: Graph) -> StepTime | None:
     """The latest step since the forward that changed a weight like the tensor that torch complains of."""
     shape = re.search(r"Tensor \[([\d, ]*)\]", complaint)
     size = shape and math.prod(map(int, re.findall(r"\d+", shape[1])))
-    stepped = stepped_since(_age(graph), every_trained_leaf())
+    stepped = stepped_since(_oldest(graph), every_trained_leaf())
     steps = [step for leaf, step in stepped.items() if size in (None, leaf.numel())]
     return max(steps, key=lambda step: step.time, default=None)
 
 
-def stale_graph(owner: str, step: Step) -> GradtightError:
+def stale_graph(owner: str, step: StepTime) -> GradtightError:
     return GradtightError(
         f"{owner}: the graph of this loss is stale, because {step.owner} stepped after the forward and changed "
         "weights that the gradient passes through. Compute the loss after that step, or take both gradients at "
@@ -80,6 +77,7 @@ def stale_graph(owner: str, step: Step) -> GradtightError:
 
 
 def _crossings(graph: Graph, own: Collection[Tensor], weights: Iterable[Tensor]) -> Iterator[tuple[Tensor, Node]]:
+    """Each weight with each node that uses it, and that the backward to `own` runs or recomputes."""
     path = graph.nodes_toward(own)
     recomputed = {region for node in path for region in _checkpoint_regions(node)}
     for leaf in weights:
@@ -103,18 +101,19 @@ def _users(graph: Graph, leaf: Tensor) -> set[Node]:
 
 def _size_as_weight(node: Node, size: int) -> int | None:
     """None if the node's output is no longer a weight: it has been applied to data, or has grown to a batch."""
-    if isinstance(node, BackwardCFunction) or _APPLIES_WEIGHTS.search(node.name()):
+    if isinstance(node, BackwardCFunction) or is_named_as_layer(node) or is_lookup(node):
         return None
-    if _REARRANGES.match(node.name()):
+    if only_rearranges(node):
         return size
     new_size = math.prod(output_shape(node))
     return new_size if new_size <= size else None
 
 
-def _watch(hooks: ExitStack, node: Node, stepped: dict[Tensor, Step], owner: str) -> None:
+def _watch(hooks: ExitStack, node: Node, stepped: dict[Tensor, StepTime], owner: str) -> None:
+    """Refuse if one of these weights gets gradient while this node is running."""
     running: list[object] = []
 
-    def refuse(step: Step, _: Tensor) -> None:
+    def refuse(step: StepTime, _: Tensor) -> None:
         if running:
             raise stale_graph(owner, step)
 
@@ -124,13 +123,11 @@ def _watch(hooks: ExitStack, node: Node, stepped: dict[Tensor, Step], owner: str
         hooks.enter_context(leaf.register_hook(partial(refuse, step)))
 
 
-def _age(graph: Graph) -> float:
-    return min(map(time_of, graph.children), default=math.inf)
+def _oldest(graph: Graph) -> float:
+    return min(map(sequence_nr, graph.children), default=math.inf)
 
 
 def _checkpoint_regions(node: Node) -> list[object]:
     """A non-reentrant checkpoint gives all that its region saves one hook, which recomputes the whole region."""
-    fields = [getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")]
-    saved = [each for field in fields for each in (field if isinstance(field, tuple) else [field]) if each]
-    hooks = [each.unpack_hook for each in saved]
+    hooks = [slot.unpack_hook for _, slot in saved_slots(node)]
     return [hook for hook in hooks if getattr(hook, "__module__", None) == torch.utils.checkpoint.__name__]

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
-now = torch.autograd._get_sequence_nr  # the number of the next node; no public name
+from gradtight._torch.autograd import next_sequence_nr
+
+now = next_sequence_nr
 
 
-class Step(NamedTuple):
-    """Autograd numbers its nodes as it makes them, so a node below `time` is older."""
+class StepTime(NamedTuple):
+    """When an optimizer stepped. Autograd numbers its nodes as it makes them, so a node below `time` is older."""
 
     owner: str
     time: int
@@ -24,7 +26,7 @@ class Step(NamedTuple):
 _records: dict[int, "StepRecord"] = {}  # by their own ids
 _plain: dict[int, "StepRecord"] = {}  # by the optimizer's id, for it may have no hash
 _driven: set[int] = set()  # the ids of the optimizers that an Updater steps
-_latest: dict[int, Step] = {}  # by the weight's id
+_latest: dict[int, StepTime] = {}  # by the weight's id
 _plain_steps = 0
 
 
@@ -35,12 +37,12 @@ class StepRecord:
         self.owner = owner
         self.trained: Callable[[], Iterable[Tensor]] = tuple
         self.changed: set[int] = set()  # by id
-        self._step: Step | None = None
+        self._step: StepTime | None = None
         _records[id(self)] = self
         weakref.finalize(kept_by, self._forget)
 
     def note(self, changed: Iterable[Tensor]) -> None:
-        self.changed, self._step = set(map(id, changed)), Step(self.owner, now(), current_thread())
+        self.changed, self._step = set(map(id, changed)), StepTime(self.owner, next_sequence_nr(), current_thread())
         _latest.update(dict.fromkeys(self.changed, self._step))
 
     def _forget(self) -> None:
@@ -71,7 +73,9 @@ def _note_plain(optimizer: Optimizer, *_: object) -> None:
     global _plain_steps
     if torch.compiler.is_compiling():
         return
-    _plain_steps += id(getattr(optimizer, "optimizer", optimizer)) not in _driven and id(optimizer) not in _driven
+    inner = getattr(optimizer, "optimizer", optimizer)  # a framework's wrapper may be an Optimizer itself
+    if id(optimizer) not in _driven and id(inner) not in _driven:
+        _plain_steps += 1
     if id(optimizer) not in _plain:
         _plain[id(optimizer)] = StepRecord(f"the optimizer {type(optimizer).__name__}", kept_by=optimizer)
         weakref.finalize(optimizer, _plain.pop, id(optimizer))
@@ -79,7 +83,7 @@ def _note_plain(optimizer: Optimizer, *_: object) -> None:
     _plain[id(optimizer)].note(each for each in parameters if each.grad is not None)
 
 
-def stepped_since(time: float, weights: Iterable[Tensor]) -> dict[Tensor, Step]:
+def stepped_since(time: float, weights: Iterable[Tensor]) -> dict[Tensor, StepTime]:
     """Those of the weights that were stepped after the node with this number was made."""
     thread = current_thread()
     return {

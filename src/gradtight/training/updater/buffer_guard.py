@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
+from gradtight._torch.autograd import is_in_backward
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
 
@@ -86,7 +87,7 @@ def mend(is_lost: bool | Tensor) -> list[str]:
 def _before_call(network: nn.Module, *_: object) -> None:
     if not (modules := modules_with_buffers(network)) or _is_transformed():
         return
-    copies = _from_backwards if calls.is_in_backward() else _thread.copies
+    copies = _from_backwards if is_in_backward() else _thread.copies
     version, held = _version(network), copies.get(network)
     if held is not None and (held.version == version or any(map(_is_poisoned, held.saved))):
         return

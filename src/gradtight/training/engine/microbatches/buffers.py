@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _NormBase  # batch norm and instance norm
 from torch.nn.utils.parametrizations import _SpectralNorm  # only the function that adds one is public
 from torch.nn.utils.spectral_norm import SpectralNorm
 
+from gradtight._torch.autograd import is_in_backward
 from gradtight.errors import GradtightError
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
@@ -121,7 +122,7 @@ class PartBuffers:
         if self._is_replaying:
             return
         self._rewind(modules := modules_with_buffers(network))
-        if args is not None and not calls.is_in_backward() and any(self._saved[each].learned for each in modules):
+        if args is not None and not is_in_backward() and any(self._saved[each].learned for each in modules):
             self._turns[network] += 1
             call = Call.of(network, args, kwargs, self._size, self._setup.device)
             self._calls.setdefault((network, self._turns[network]), []).append(call)

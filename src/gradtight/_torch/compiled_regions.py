@@ -13,20 +13,26 @@ from torch import Tensor
 from torch.fx import Node as FxNode
 from torch.fx.node import map_arg
 
+from gradtight._torch.check import guarded
+from gradtight._torch.nodes import Edge, Node, function_of, input_edges, walk
+
+_REDUCTION, _TOTAL_WEIGHT = 4, 6  # among the arguments of aten.nll_loss_backward
+_MEAN = 1  # at::Reduction
+
 _divisors: WeakKeyDictionary[type, list[Any]] = WeakKeyDictionary()
 _inputs_by_output: WeakKeyDictionary[type, dict[int, set[int]]] = WeakKeyDictionary()
 
 
-def is_compiled(node: Any) -> bool:
-    return hasattr(node._forward_cls, "_aot_id")
+def is_compiled(node: Node) -> bool:
+    return hasattr(function_of(node), "_aot_id")
 
 
-def edges_from(node: Any, output: int) -> list[tuple[Any, int]]:
+def edges_from(node: Node, output: int) -> list[Edge]:
     """Those of the node's edges that gradient arriving at this output can take; all, if that is unknown."""
-    function = node._forward_cls
+    function = function_of(node)
     if function not in _inputs_by_output:
         _inputs_by_output[function] = _trace_dependence(function, len(node.needs_input_grad))
-    edges = [edge for edge in node.next_functions if edge[0] is not None]
+    edges = input_edges(node)
     behind = _inputs_by_output[function].get(output)
     if behind is None:
         return edges
@@ -34,9 +40,9 @@ def edges_from(node: Any, output: int) -> list[tuple[Any, int]]:
     return [edge for edge, index in zip(edges, inputs, strict=True) if index in behind]
 
 
-def divisors_in(node: Any) -> list[tuple[float, bool]]:
+def divisors_in(node: Node) -> list[tuple[float, bool]]:
     """The counts by which the region divides a loss's gradient, each with whether it is other than a batch's size."""
-    function = node._forward_cls
+    function = function_of(node)
     if function not in _divisors:
         _divisors[function] = _trace_divisors(function)
     if not _divisors[function]:
@@ -51,6 +57,7 @@ def divisors_in(node: Any) -> list[tuple[float, bool]]:
     return [(count, count not in sizes) for count in counts]
 
 
+@guarded
 def _backward_graph(function: Any) -> Any:
     info = function._lazy_backward_info
     if info is None or function.maybe_subclass_metadata is not None:
@@ -82,14 +89,14 @@ def _evaluate(operation: Any, known: dict[Any, Any]) -> Any:
 
 
 def _trace_divisors(function: Any) -> list[Any]:
-    """The backward graph's operations that give them."""
+    """The operations of the backward graph whose results a loss's gradient is divided by."""
     if (graph := _backward_graph(function)) is None:
         return []
     divisors = []
     for operation in graph.nodes:
         name = str(operation.target)
-        if name.startswith("aten.nll_loss") and "backward" in name and operation.args[4] == 1:  # a mean
-            divisors.append(operation.args[6])
+        if name.startswith("aten.nll_loss") and "backward" in name and operation.args[_REDUCTION] == _MEAN:
+            divisors.append(operation.args[_TOTAL_WEIGHT])
         elif name == "aten.div.Tensor" and not operation.meta["val"].dim() and _is_from_gradient(operation.args[0]):
             divisors.append(operation.args[1])
     return [each for each in divisors if isinstance(each, FxNode) and isinstance(each.meta.get("val"), Tensor)]
@@ -114,9 +121,5 @@ def _trace_dependence(function: Any, input_count: int) -> dict[int, set[int]]:
 
 
 def _gradients_after(tangent: Any, gradients: list[Any]) -> set[int]:
-    after, todo = set(), [tangent]
-    while todo:
-        if (operation := todo.pop()) not in after:
-            after.add(operation)
-            todo += operation.users
+    after = set(walk([tangent], lambda operation: operation.users))
     return {index for index, gradient in enumerate(gradients) if gradient in after}
