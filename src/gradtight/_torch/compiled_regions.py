@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx import Node as FxNode
 from torch.fx.node import map_arg
 
+from gradtight._torch import node_kinds
 from gradtight._torch.check import guarded
 from gradtight._torch.nodes import Edge, Node, function_of, input_edges, walk
 
@@ -24,7 +25,8 @@ _inputs_by_output: WeakKeyDictionary[type, dict[int, set[int]]] = WeakKeyDiction
 
 
 def is_compiled(node: Node) -> bool:
-    return hasattr(function_of(node), "_aot_id")
+    """Not so the node that a region leaves in a gradient's graph, which does nothing but refuse its backward."""
+    return node_kinds.operation(node) == "CompiledFunction"
 
 
 def edges_from(node: Node, output: int) -> list[Edge]:

@@ -387,3 +387,12 @@ def test_a_penalty_from_the_backwards_thread_is_stale_only_after_a_step(make):
     second.minimize(penalty())
     with pytest.raises(gt.GradtightError, match="stale"):
         first.minimize(old)
+
+
+def test_a_gradient_penalty_through_a_compiled_module_is_explained():
+    net = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    x = torch.randn(4, 2, requires_grad=True)
+    score = torch.compile(net, backend="aot_eager")(x).sum()
+    (slope,) = torch.autograd.grad(score, x, create_graph=True)
+    with pytest.raises(gt.GradtightError, match="Call the uncompiled module for the penalty"):
+        gt.Updater(torch.optim.SGD(net.parameters())).minimize(score + slope.square().sum())
