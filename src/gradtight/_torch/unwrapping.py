@@ -1,16 +1,18 @@
 """Seeing through DDP, FSDP2, torch.compile and activation checkpointing."""
 
+import re
+import sys
 from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 T = TypeVar("T")
 
 # The attributes in which torch.compile and checkpoint_wrapper keep the real module; torch has no accessor.
 _INNER = {"_orig_mod", "_checkpoint_wrapped_module"}
+_WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 def submodules(modules: Iterable[nn.Module]) -> list[nn.Module]:
@@ -42,10 +44,17 @@ def plain_names(module: nn.Module, named: Mapping[str, T]) -> dict[str, T]:
     return {plain(name.split(".")): value for name, value in named.items()}
 
 
+def without_wrappers(path: str) -> str:
+    """The same for a dotted path alone, in which anything called `module` is taken for DDP's."""
+    return _WRAPPERS.sub("", path)
+
+
 def reshard(modules: Iterable[nn.Module]) -> None:
     """Drop the gathered weights that FSDP2 keeps after a forward without a backward."""
+    if (fsdp := sys.modules.get("torch.distributed.fsdp")) is None:  # slow to import, and then unused
+        return
     for module in submodules(modules):
-        if isinstance(module, FSDPModule):
+        if isinstance(module, fsdp.FSDPModule):
             module.reshard()
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from gradtight import notices
+from gradtight._torch.check import check_torch
 from gradtight.diff.format import trace
 from gradtight.diff.format.fingerprint import Fingerprint
 from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Adjustment, Step
@@ -59,6 +60,7 @@ class Recorder:
     def finish(self, error: BaseException | None = None) -> None:
         last = self._hooks.run(self._buffers.last_changes)
         self.abandon()
+        check_torch()  # on a torch that fails it, nothing was watched
         if last and self._writer and self._error is None:
             self._writer.write_last(last)
         if self._error:
