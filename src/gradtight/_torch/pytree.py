@@ -18,79 +18,79 @@ _SCALARS = frozenset({int, float, bool, str, type(None)})
 _LONGEST_MIXED_LIST = 16
 
 
-def map_nest(function: Callable[[Any], Any], nest: Any, is_leaf: Callable[[Any], bool], *within: int) -> Any:
-    """A copy of the nest with `function` applied to its leaves. Whatever is no container is kept as it is."""
-    if is_leaf(nest):
-        return function(nest)
-    if id(nest) in within:  # it refers back to itself
-        return nest
+def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool], *within: int) -> Any:
+    """A copy of the pytree with `function` applied to its leaves. Whatever is no container is kept as it is."""
+    if is_leaf(tree):
+        return function(tree)
+    if id(tree) in within:  # it refers back to itself
+        return tree
 
     def mapped(item: Any) -> Any:
-        return map_nest(function, item, is_leaf, *within, id(nest))
+        return map_leaves(function, item, is_leaf, *within, id(tree))
 
-    if isinstance(nest, list | tuple):
-        return type(nest)(*map(mapped, nest)) if hasattr(nest, "_fields") else type(nest)(list(map(mapped, nest)))
-    if isinstance(nest, MutableMapping):
-        mapping = copy.copy(nest)
-        for key, item in nest.items():
+    if isinstance(tree, list | tuple):
+        return type(tree)(*map(mapped, tree)) if hasattr(tree, "_fields") else type(tree)(list(map(mapped, tree)))
+    if isinstance(tree, MutableMapping):
+        mapping = copy.copy(tree)
+        for key, item in tree.items():
             mapping[key] = mapped(item)
         return mapping
-    if dataclasses.is_dataclass(type(nest)):
-        names = [field.name for field in dataclasses.fields(nest)]
-    elif isinstance(nest, SimpleNamespace | Distribution) or _holds_outputs(nest):
-        names = list(vars(nest))
+    if dataclasses.is_dataclass(type(tree)):
+        names = [field.name for field in dataclasses.fields(tree)]
+    elif isinstance(tree, SimpleNamespace | Distribution) or _holds_outputs(tree):
+        names = list(vars(tree))
     else:
-        return nest
-    record = copy.copy(nest)
+        return tree
+    record = copy.copy(tree)
     for name in names:
-        object.__setattr__(record, name, mapped(getattr(nest, name)))  # it may be frozen
+        object.__setattr__(record, name, mapped(getattr(tree, name)))  # it may be frozen
     return record
 
 
-def map_tensors(function: Callable[[Tensor], Any], nest: Any) -> Any:
-    return map_nest(function, nest, _is_tensor)
+def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
+    return map_leaves(function, tree, _is_tensor)
 
 
-def copy_nest(nest: Any) -> Any:
+def copy_containers(tree: Any) -> Any:
     """New containers round the same tensors."""
-    return map_tensors(lambda tensor: tensor, nest)
+    return map_tensors(lambda tensor: tensor, tree)
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    if isinstance(nest, Tensor):
-        return [nest]
+def tensors_in(tree: Any) -> list[Tensor]:
+    if isinstance(tree, Tensor):
+        return [tree]
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
         found.append(tensor)
         return tensor
 
-    map_tensors(note, nest)
+    map_tensors(note, tree)
     return found
 
 
-def tensors_near_top(nest: Any, depth: int, most: int | None = None) -> list[Tensor]:
+def tensors_near_top(tree: Any, depth: int, most: int | None = None) -> list[Tensor]:
     """A bounded search of a watched program's arguments, which copies nothing and opens no ordinary object.
 
     It goes `depth` containers deep, and looks at the first `most` items of each.
     """
-    if isinstance(nest, Tensor):
-        return [nest]
+    if isinstance(tree, Tensor):
+        return [tree]
     found: list[Tensor] = []
     if depth:
-        for item in islice(_items(nest), most):
+        for item in islice(_items(tree), most):
             if type(item) not in _SCALARS:
                 found += tensors_near_top(item, depth - 1, most)
     return found
 
 
-def _items(nest: Any) -> Iterable[Any]:
-    if isinstance(nest, list | tuple):
-        return () if len(nest) > _LONGEST_MIXED_LIST and type(nest[0]) in (int, float, bool) else nest
-    if isinstance(nest, Mapping):
-        return nest.values()
-    if dataclasses.is_dataclass(nest):
-        return [getattr(nest, field.name, None) for field in dataclasses.fields(nest)]
+def _items(tree: Any) -> Iterable[Any]:
+    if isinstance(tree, list | tuple):
+        return () if len(tree) > _LONGEST_MIXED_LIST and type(tree[0]) in (int, float, bool) else tree
+    if isinstance(tree, Mapping):
+        return tree.values()
+    if dataclasses.is_dataclass(tree):
+        return [getattr(tree, field.name, None) for field in dataclasses.fields(tree)]
     return ()
 
 

@@ -1,10 +1,11 @@
 """Private attributes of tensors, and the kernels that take a whole list of them."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
-from gradtight._torch.check import alias, getter
+from gradtight._torch.check import alias, getter, guarded
 
 # The count of in-place changes: the only way to tell that a tensor was written without reading it.
 version_of: Callable[[Tensor], int] = getter("torch.Tensor._version")
@@ -29,4 +30,9 @@ foreach_copy_ = alias("torch._foreach_copy_")
 
 def local_part(tensor: Tensor) -> Tensor:
     """This rank's shard of a DTensor, or else the tensor itself. The public `to_local` goes through autograd."""
-    return getattr(tensor, "_local_tensor", tensor)
+    return _shard_of(tensor) if hasattr(tensor, "device_mesh") else tensor
+
+
+@guarded
+def _shard_of(dtensor: Any) -> Tensor:
+    return dtensor._local_tensor  # type: ignore[no-any-return]

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from gradtight._torch.modules import FORWARD_FIELDS, MODULE_FIELDS
 from gradtight.training.autograd.steps import every_trained_leaf
-from gradtight.training.distributed.dtensors import is_shard
+from gradtight.training.dtensors import is_shard
 from gradtight.training.reach import bound_to, free_variables, is_from_library, names_in
 
 _PLAIN = (type(None), int, float, str, bytes, slice, range, torch.dtype, torch.device)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 
 from gradtight._torch.pytree import tensors_in
 from gradtight.training.autograd.backward import Gradients
-from gradtight.training.distributed.dtensors import mesh_of
 from gradtight.training.distributed.rank_group import RankGroup
+from gradtight.training.dtensors import mesh_of
 
 _watched: WeakSet[nn.Module] = WeakSet()
 _differentiated_twice: WeakSet[nn.Module] = WeakSet()

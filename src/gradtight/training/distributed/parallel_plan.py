@@ -13,10 +13,10 @@ from gradtight.training.autograd.backward import Gradients
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.discovery import describe
 from gradtight.training.distributed import ddp
-from gradtight.training.distributed.dtensors import is_shard, whole
 from gradtight.training.distributed.fsdp import Sharded
 from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.distributed.wrappers import Holder, Wrappers
+from gradtight.training.dtensors import is_shard, whole
 from gradtight.training.gradients import add_into
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from gradtight._torch.pytree import copy_nest
+from gradtight._torch.pytree import copy_containers
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.steps import now
 from gradtight.training.engine.closure import Closure
@@ -156,9 +156,9 @@ class BatchRun:
         def forward(index: int) -> Any:
             batch = batches[index]
             if index in as_given:
-                batch = copy_nest(as_given[index])
+                batch = copy_containers(as_given[index])
             elif len(batches) > 1:
-                as_given[index] = copy_nest(batch)
+                as_given[index] = copy_containers(batch)
             with autocast(precision, setup.device):
                 return function(batch)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.dtensors import local
+from gradtight.training.dtensors import local
 from gradtight.training.updater.accumulator import Tally
 from gradtight.training.updater.core import Core
 from gradtight.training.updater.stepper import show

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradtight._torch.unwrapping import plain_names, reshard
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.dtensors import sharded_like
+from gradtight.training.dtensors import sharded_like
 from gradtight.training.engine.callbacks import Callback
 from gradtight.training.engine.phase import Phase
 

@@ -8,11 +8,11 @@ from torch import nn
 
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
-from gradtight.training.distributed.dtensors import is_shard
 from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.distributed.skipping import on_all_or_none
 from gradtight.training.distributed.wrappers import Wrappers
+from gradtight.training.dtensors import is_shard
 from gradtight.training.engine.draws import Draws
 from gradtight.training.engine.frozen import make_compiled_modules_notice_freezing
 from gradtight.training.engine.precision import Precision, autocast

@@ -17,7 +17,7 @@ from torch.amp.grad_scaler import GradScaler
 
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import instances_of
-from gradtight.training.distributed.dtensors import mixing_shards_and_tensors
+from gradtight.training.dtensors import mixing_shards_and_tensors
 from gradtight.training.updater import labels
 
 _WRAPPERS = [

@@ -7,7 +7,7 @@ from operator import attrgetter
 import torch
 from torch import Tensor
 
-from gradtight.training.distributed.dtensors import local, mesh_of, whole
+from gradtight.training.dtensors import local, mesh_of, whole
 
 _FEW_ELEMENTS = 100_000  # up to about here, copying them into one tensor is quicker than a call for each
 _is_sparse = attrgetter("is_sparse")

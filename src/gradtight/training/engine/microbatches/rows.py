@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gradtight._torch.pytree import map_nest, tensors_in
+from gradtight._torch.pytree import map_leaves, tensors_in
 from gradtight.errors import GradtightError
 
 _WAY_OUT = "Pass split=, a function from a batch and a count to a list of parts."
@@ -24,17 +24,17 @@ class Rows:
         self.size = self._size()
         self._per_sample: set[int] = set()  # by id
         self._place = 0
-        map_nest(lambda _: None, batch, self._sort)
+        map_leaves(lambda _: None, batch, self._sort)
 
     def take(self, start: int, length: int) -> Any:
-        return map_nest(
+        return map_leaves(
             lambda item: item[start : start + length], self._batch, lambda item: id(item) in self._per_sample
         )
 
     def _size(self) -> int:
         """By the tensors that are in no inner list, if there are any."""
         outer: list[Any] = []
-        map_nest(outer.append, self._batch, lambda item: isinstance(item, Tensor) or self._is_inner_list(item))
+        map_leaves(outer.append, self._batch, lambda item: isinstance(item, Tensor) or self._is_inner_list(item))
         lengths = _lengths([item for item in outer if isinstance(item, Tensor)]) or _lengths(self._batch)
         if len(lengths) != 1:
             raise self._uncuttable()
@@ -87,5 +87,5 @@ def _lengths(nest: Any) -> set[int]:
 
 def _arrays_in(nest: Any) -> list[Any]:
     found: list[Any] = []
-    map_nest(found.append, nest, lambda item: isinstance(item, Tensor | np.ndarray))
+    map_leaves(found.append, nest, lambda item: isinstance(item, Tensor | np.ndarray))
     return found

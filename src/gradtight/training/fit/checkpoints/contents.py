@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from gradtight._torch.unwrapping import plain_names
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.dtensors import sharded_like
+from gradtight.training.dtensors import sharded_like
 from gradtight.training.fit.checkpoints.decoding import Decoder
 from gradtight.training.fit.registry import Inventory
 from gradtight.training.updater.accumulation_buffer import mean_of_windows

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.dtensors import sharded_like
+from gradtight.training.dtensors import sharded_like
 from gradtight.training.fit.checkpoints.encoding import COLLECTIONS, is_stateful
 from gradtight.training.fit.checkpoints.tensors import revived, sharded_as_saved
 from gradtight.training.rng import GENERATOR_TYPES, set_state

@@ -8,8 +8,8 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradtight._torch.unwrapping import plain_names, reshard, submodules
 from gradtight.errors import GradtightError
-from gradtight.training.distributed.dtensors import local
 from gradtight.training.distributed.world import world
+from gradtight.training.dtensors import local
 from gradtight.training.fit.checkpoints.contents import Saved, load_module
 from gradtight.training.fit.checkpoints.decoding import Decoder
 from gradtight.training.fit.checkpoints.encoding import Encoder
