@@ -48,6 +48,7 @@ _MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'gradtight' has no attribute {name!r}")
+    import_module("torch")  # first: under the launcher this starts a watcher, which needs our modules whole
     value = globals()[name] = getattr(import_module(f"gradtight.{_MODULES[name]}"), name)
     return value
 

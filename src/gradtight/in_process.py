@@ -18,6 +18,7 @@ def audit() -> AbstractContextManager["Report"]:
         train()
     assert report.verdict == "clean", report
     """
+    import_module("torch")  # first, as in the package's `__getattr__`
     from gradtight.report.block import audited
 
     return audited()

@@ -1,15 +1,33 @@
 """What DDP and process groups have no public way to."""
 
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
+
+from gradtight._torch.check import guarded
+from gradtight._torch.patching import Patch
 
 
 def timeout_of(group: Any) -> timedelta | None:
     """The time limit that the program gave a process group. None if its back end keeps none, as MPI's does."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     return getattr(options, "_timeout", None)
+
+
+@guarded
+def on_default_group(joined: Callable[[Any], object]) -> Patch:
+    """A patch that tells of each new default group. Every alias of `init_process_group` and a device mesh end here."""
+    update = distributed.distributed_c10d._update_default_pg
+
+    def _update_default_pg(group: Any) -> None:
+        update(group)
+        if group is not None:
+            joined(group)
+
+    return Patch(distributed.distributed_c10d, "_update_default_pg", _update_default_pg)
 
 
 def disarm(wrapper: DistributedDataParallel) -> None:

@@ -3,12 +3,12 @@
 import argparse
 import os
 import re
-import shutil
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import TextIO
 
+from gradtight.atomic import replacing
 from gradtight.errors import GradtightError
 
 _KINDS = {"json": "JSON", "html": "one self-contained page", "sarif": "SARIF 2.1.0, for code scanning"}
@@ -71,17 +71,8 @@ def _write(path: Path, data: bytes) -> None:
             stream.write(data)
         return
     _check_is_ours(path)  # the program may have written a file of this name since
-    target = path.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)  # or emptied its output folder
-    with tempfile.TemporaryDirectory(prefix=".gradtight-", dir=target.parent) as folder:
-        partial = Path(folder, target.name)
-        with partial.open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, partial)
-        partial.replace(target)
+    with replacing(path) as partial:
+        partial.write_bytes(data)
 
 
 def _check(path: Path, use: str | None) -> None:

@@ -10,6 +10,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NoReturn, Protocol
 
+from torch import distributed
+
+from gradtight._torch.distributed import on_default_group
 from gradtight.errors import GradtightError
 from gradtight.launch.exits import Exits
 
@@ -38,7 +41,9 @@ class Process:
         self._exits = Exits(self._finish, self._abandon)
         self._begin()
         self._exits.install()
-        self._follow_process_groups()
+        if distributed.is_available():
+            # The launcher counts a job's ranks, and one of them may only evaluate.
+            on_default_group(lambda group: self._tell("joined", f"{group.rank()} of {group.size()}\n")).apply()
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._forked)
 
@@ -53,25 +58,9 @@ class Process:
 
     def place(self) -> tuple[int, int]:
         """The rank and the world size, which are remembered once the process group is gone."""
-        distributed = sys.modules["torch"].distributed
         if distributed.is_available() and distributed.is_initialized():
             self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
         return self.rank, self.world_size
-
-    def _follow_process_groups(self) -> None:
-        """The launcher counts a job's ranks, and one of them may only evaluate."""
-        distributed = sys.modules["torch"].distributed
-        if not distributed.is_available():
-            return
-        # Private: every alias of `init_process_group` ends in this function, and so does a device mesh.
-        update = distributed.distributed_c10d._update_default_pg
-
-        def _update_default_pg(group: Any) -> None:
-            update(group)
-            if group is not None:
-                self._tell("joined", f"{group.rank()} of {group.size()}\n")
-
-        distributed.distributed_c10d._update_default_pg = _update_default_pg
 
     def _begin(self) -> None:
         self.output = self._folder / f"{time.time_ns()}-{os.getpid()}.output"

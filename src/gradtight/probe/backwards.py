@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.amp import GradScaler
 
+from gradtight._torch.autograd import RUN_BACKWARD, is_in_backward, running_node
 from gradtight._torch.node_kinds import is_linear
-from gradtight._torch.nodes import Node, input_nodes
+from gradtight._torch.nodes import Node, input_nodes, walk
+from gradtight._torch.pytree import tensors_near_top
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import is_finite
@@ -60,8 +62,7 @@ def watch_backwards(hooks: Hooks, listener: BackwardListener, constant: Derivati
     So is `autograd.grad`; but `constant(outputs, result)` is told of each one without `create_graph`.
     """
     backwards = _Backwards(listener, constant)
-    # Private: every alias of `backward`, however early it was imported, ends in this function.
-    hooks.around(torch.autograd, "_engine_run_backward", backwards.begin, backwards.end)
+    hooks.around(torch.autograd, RUN_BACKWARD, backwards.begin, backwards.end)
     hooks.around(GradScaler, "scale", backwards.scale_begin, backwards.scale_end)
 
 
@@ -73,10 +74,9 @@ class _Backwards:
         self.scaling = False
 
     def begin(self, roots: Sequence[Any], *args: Any, **kwargs: Any) -> BackwardCall | Sequence[Any] | None:
-        # Private: the task's id is the one sign of a running backward that holds on autograd's threads too.
-        if torch._C._current_graph_task_id() != -1:
+        if is_in_backward():
             if self.reentered and kwargs.get("accumulate_grad"):
-                self.reentered(torch._C._current_autograd_node())
+                self.reentered(running_node())
             return None
         seeds, _, create_graph, inputs = args[:4]
         if not kwargs.get("accumulate_grad"):
@@ -98,8 +98,8 @@ class _Backwards:
 
     def scale_end(self, scaler: GradScaler, scaled: object, _: object) -> None:
         self.scaling = True
-        for tensor in scaled if isinstance(scaled, list | tuple) else [scaled]:
-            if isinstance(tensor, Tensor) and tensor.grad_fn:
+        for tensor in tensors_near_top(scaled, depth=1):
+            if tensor.grad_fn:
                 tensor.grad_fn.metadata[_SCALE] = scaler.get_scale()  # type: ignore[index]
 
 
@@ -112,15 +112,11 @@ def _scales(loss: Tensor, seed: Tensor | None) -> set[float]:
 
 def scales_of(root: Node) -> set[float]:
     """The AMP scale of each term that this node is a weighted sum of."""
-    found = set()
-    seen = set()
-    pending = [(root, 1.0)]
-    while pending:
-        node, scale = entry = pending.pop()
-        if entry not in seen:
-            seen.add(entry)
-            if is_linear(node):
-                pending += [(child, scale * node.metadata.get(_SCALE, 1.0)) for child in input_nodes(node)]
-            else:
-                found.add(scale)
-    return found
+    return {scale for node, scale in walk([(root, 1.0)], _scaled_inputs) if not is_linear(node)}
+
+
+def _scaled_inputs(scaled: tuple[Node, float]) -> list[tuple[Node, float]]:
+    node, scale = scaled
+    if not is_linear(node):
+        return []
+    return [(child, scale * node.metadata.get(_SCALE, 1.0)) for child in input_nodes(node)]

@@ -1,12 +1,12 @@
-"""Gradient clipping, and a scaler's unscaling."""
+"""Gradient clipping by the functions of `torch.nn.utils`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from types import GeneratorType
 from typing import Any, Protocol
 
 from torch import Tensor
-from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.nn import utils
 
@@ -37,7 +37,8 @@ def watch_clips(hooks: Hooks, listener: ClipListener) -> None:
     def begin(by_norm: bool, parameters: Any, *args: Any, **kwargs: Any) -> ClipCall | None:
         if running:  # `clip_grad_norm_` calls `clip_grads_with_norm_`
             return None
-        limit = args[0] if args else kwargs["max_norm" if by_norm else "clip_value"]
+        keyword = "max_norm" if by_norm else "clip_value"
+        limit = args[0] if args else kwargs[keyword]
         tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
         call = ClipCall(tensors, float(limit), by_norm, call_site())
         listener.clip_begin(call)
@@ -53,7 +54,7 @@ def watch_clips(hooks: Hooks, listener: ClipListener) -> None:
         by_norm = function is not utils.clip_grad_value_
         # Each is a `no_grad` wrapper. Changing what it wraps reaches aliases that were imported earlier.
         (cell,) = function.__closure__ or ()
-        watched = hooks.wrap(cell.cell_contents, lambda *a, _n=by_norm, **k: begin(_n, *a, **k), end)
+        watched = hooks.wrap(cell.cell_contents, partial(begin, by_norm), end)
         hooks.replace(cell, "cell_contents", _with_a_list(watched))
 
 
@@ -70,16 +71,3 @@ def _with_a_list(clip: Callable[..., Any]) -> Callable[..., Any]:
         return clip(parameters, *args, **kwargs)
 
     return listed
-
-
-def watch_unscales(hooks: Hooks, unscaled: Callable[[Any, float, Site], object]) -> None:
-    """Tell `unscaled(optimizer, scale, site)` after a scaler has divided that optimizer's gradients."""
-
-    def begin(scaler: GradScaler, optimizer: Any) -> object:
-        return (optimizer, scaler.get_scale()) if scaler.is_enabled() else None
-
-    def end(token: tuple[Any, float], _: object, error: BaseException | None) -> None:
-        if error is None:
-            unscaled(*token, call_site())
-
-    hooks.around(GradScaler, "unscale_", begin, end)

@@ -12,17 +12,17 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradtight._torch.modules import is_initialised, own_children, own_parameters
 from gradtight._torch.node_kinds import SUMS, is_linear, operation
-from gradtight._torch.nodes import input_nodes
+from gradtight._torch.nodes import input_nodes, sequence_nr
+from gradtight._torch.unwrapping import without_wrappers
 from gradtight.probe.sites import author_of, frames
 from gradtight.probe.steps import inner_optimizers
 
-_DEPTH = 4
-_WIDEST = 2000
-_ITEMS = 64
+# Bounds on a search: `trainer.strategy.optimizers[0]` is this deep, and a data set in a list is far wider.
+_DEPTH, _WIDEST, _ITEMS = 4, 2000, 64
 _ATOMS = (str, int, float, bool, type(None), FunctionType, ModuleType)
 _PRIVATE = re.compile(r"\._\w+$")
-_WRAPPERS = re.compile(r"(?<=\.)(module|_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 class Names:
@@ -66,11 +66,11 @@ class Names:
     def of_loss(self, loss: Tensor) -> str | None:
         """The user's name for it, also where it has been scaled or divided on its way to the backward."""
         node: Any = loss.grad_fn
-        # Private: a node's number, which lasts where its Python object does not.
-        while node is not None and node._sequence_nr() not in self._losses:
+        # A node's number lasts where its Python object does not.
+        while node is not None and sequence_nr(node) not in self._losses:
             is_scaling = is_linear(node) and operation(node) not in SUMS and len(input_nodes(node)) == 1
             node = input_nodes(node)[0] if is_scaling else None
-        return None if node is None else self._losses[node._sequence_nr()]
+        return None if node is None else self._losses[sequence_nr(node)]
 
     def _search(self, level: list[tuple[str, Any]], private: bool) -> None:
         seen: set[int] = set()
@@ -91,7 +91,7 @@ class Names:
         elif issubclass(kind, Tensor):
             self._loose.setdefault(id(value), name)
             if value.numel() == 1 and (node := value.grad_fn):
-                self._nodes.setdefault(node._sequence_nr(), name)
+                self._nodes.setdefault(sequence_nr(node), name)
         elif issubclass(kind, Optimizer):
             self._name_optimizer(_PRIVATE.sub("", name), value)
 
@@ -102,33 +102,42 @@ class Names:
                 self._name_optimizer(name, inner)
 
     def _name_module(self, name: str, root: nn.Module, registered: bool = True) -> None:
-        if id(root) in self._names or "_modules" not in vars(root):
+        if id(root) in self._names or not is_initialised(root):
             return
         modules = list(root.named_modules(prefix=name))
         for path, module in modules:
             self._names.setdefault(id(module), path)
-            for key, parameter in module._parameters.items():
-                if parameter is not None and id(parameter) not in self._names:
-                    self._names[id(parameter)] = _WRAPPERS.sub("", f"{path}.{key}").removeprefix("self.")
-                    self.in_modules.add(id(parameter))
-                    if not parameter.requires_grad:
-                        self.frozen.add(id(parameter))
-                    if not module.training:
-                        self.evaluating.add(id(parameter))
-                    if not registered:
-                        self.unregistered.add(id(parameter))
+            self._name_parameters(path, module, registered)
         for path, module in modules:
             for key, value in vars(module).items():
-                if type(value) is Tensor and value.requires_grad and value.is_leaf:
-                    self._names.setdefault(id(value), f"{path}.{key}".removeprefix("self."))
-                    self.unregistered.add(id(value))
-                    self.leaves.append(weakref.ref(value))
-                for label, item in () if key in ("_modules", "_parameters") else _items(f"{path}.{key}", value):
-                    if issubclass(type(item), nn.Module):
-                        self._name_module(label, item, registered=False)
-                    elif type(item) is nn.Parameter and id(item) not in self._names:
-                        self._names[id(item)] = label.removeprefix("self.")
-                        self.unregistered.add(id(item))
+                if value is not own_children(module) and value is not own_parameters(module):
+                    self._name_unregistered(f"{path}.{key}", value)
+
+    def _name_parameters(self, path: str, module: nn.Module, registered: bool) -> None:
+        for key, parameter in own_parameters(module).items():
+            if parameter is None or id(parameter) in self._names:
+                continue
+            self._names[id(parameter)] = without_wrappers(f"{path}.{key}").removeprefix("self.")
+            self.in_modules.add(id(parameter))
+            if not parameter.requires_grad:
+                self.frozen.add(id(parameter))
+            if not module.training:
+                self.evaluating.add(id(parameter))
+            if not registered:
+                self.unregistered.add(id(parameter))
+
+    def _name_unregistered(self, path: str, value: Any) -> None:
+        """An attribute that `parameters()` passes over: a plain tensor, or a plain list or dict of layers."""
+        if type(value) is Tensor and value.requires_grad and value.is_leaf:
+            self._names.setdefault(id(value), path.removeprefix("self."))
+            self.unregistered.add(id(value))
+            self.leaves.append(weakref.ref(value))
+        for label, item in _items(path, value):
+            if issubclass(type(item), nn.Module):
+                self._name_module(label, item, registered=False)
+            elif type(item) is nn.Parameter and id(item) not in self._names:
+                self._names[id(item)] = label.removeprefix("self.")
+                self.unregistered.add(id(item))
 
 
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:

@@ -13,6 +13,8 @@ Author = Literal["user", "library", "plumbing"]
 
 _PACKAGE = Path(__file__).parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib"))
+# The folders of gradtight that do a program's training, as a framework does. The rest only watch or serve them.
+LIBRARY_FOLDERS = ("training", "recipes")
 _STACKS_KEPT = 20_000
 
 
@@ -86,7 +88,7 @@ def author_of(filename: str) -> Author:
         return "user" if filename.startswith(("<stdin", "<string", "<ipython", "<python")) else "plumbing"
     path = Path(filename)
     if path.is_relative_to(_PACKAGE):
-        return "library" if path.relative_to(_PACKAGE).parts[0] in ("training", "recipes") else "plumbing"
+        return "library" if path.relative_to(_PACKAGE).parts[0] in LIBRARY_FOLDERS else "plumbing"
     torch_file = getattr(sys.modules.get("torch"), "__file__", None)
     if torch_file and path.is_relative_to(Path(torch_file).parent):
         return "plumbing"

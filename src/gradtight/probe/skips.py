@@ -8,6 +8,7 @@ from torch.amp import GradScaler
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtight.probe.hooks import Hooks
+from gradtight.probe.scalers import UnscaleCall
 from gradtight.probe.sites import call_site
 from gradtight.probe.steps import StepCall, innermost
 
@@ -18,15 +19,13 @@ class Skips:
     def __init__(self, hooks: Hooks, skipped: Callable[[StepCall], None]) -> None:
         self._skipped = skipped
         self._waiting = WeakIdKeyDictionary()
-        hooks.around(GradScaler, "unscale_", self._unscaling)
         hooks.around(GradScaler, "update", self._updating, self._updated)
 
     def stepped(self, optimizer: Any) -> None:
         self._waiting.pop(innermost(optimizer), None)
 
-    def _unscaling(self, scaler: GradScaler, optimizer: Any) -> None:
-        if scaler.is_enabled():
-            self._waiting[innermost(optimizer)] = ref(scaler)
+    def unscaling(self, call: UnscaleCall) -> None:
+        self._waiting[innermost(call.optimizer)] = ref(call.scaler)
 
     def _updating(self, scaler: GradScaler, *_: Any, **__: Any) -> tuple[GradScaler, float] | None:
         return (scaler, scaler.get_scale()) if self._waiting else None

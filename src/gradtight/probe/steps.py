@@ -16,6 +16,8 @@ from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site, frames
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# This search runs at each step, and an attribute may be a long list of something else.
+_MOST_INNER = 16
 
 
 @dataclass(eq=False)
@@ -45,7 +47,8 @@ class StepListener(Protocol):
 def inner_optimizers(wrapper: object) -> Iterator[Optimizer]:
     """The optimizers that this object holds as attributes, singly or in a list."""
     for value in getattr(wrapper, "__dict__", {}).values():
-        for item in value[:16] if type(value) in (list, tuple) else (value,):
+        items = value[:_MOST_INNER] if type(value) in (list, tuple) else [value]
+        for item in items:
             if issubclass(type(item), Optimizer) and item is not wrapper:
                 yield item
 

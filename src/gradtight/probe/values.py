@@ -6,15 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradtight._torch.tensors import foreach_norm, local_part, sparse_values
+
+# Enough to estimate a norm or a cosine to a few percent.
 _SAMPLES = 512
 
 
 def dense(tensor: Tensor) -> Tensor:
     """The real numbers that this process holds of a tensor, which may be sharded, sparse or complex."""
-    # Private: DTensor's public `to_local` goes through autograd.
-    tensor = getattr(tensor, "_local_tensor", tensor).detach()
+    tensor = local_part(tensor).detach()
     if tensor.layout is not torch.strided:
-        tensor = tensor._values() if tensor.is_sparse else tensor.values()
+        tensor = sparse_values(tensor) if tensor.is_sparse else tensor.values()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor.resolve_conj())
     return tensor if address(tensor) else torch.zeros(1)
@@ -36,7 +38,8 @@ def extremes(tensor: Tensor) -> tuple[float, float]:
 
 def fingerprint(tensor: Tensor) -> float:
     values = dense(tensor)
-    return float(values.sum(dtype=torch.float32) + torch.linalg.vector_norm(values, dtype=_wide(values)))
+    wide = torch.promote_types(values.dtype, torch.float32)
+    return float(values.sum(dtype=torch.float32) + torch.linalg.vector_norm(values, dtype=wide))
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -52,8 +55,7 @@ def norms(tensors: list[Tensor]) -> list[float]:
     plain = [
         t if type(t) is Tensor and t.layout is torch.strided and not t.requires_grad else dense(t) for t in tensors
     ]
-    # Private: one call for all tensors, as torch's own clipping makes.
-    found = torch._foreach_norm(plain)
+    found = foreach_norm(plain)
     if found[0].is_cpu:
         return list(map(Tensor.item, found))
     return list(torch.stack([norm.to(found[0].device, torch.float32) for norm in found]).tolist())
@@ -73,7 +75,3 @@ def looks_designed(weight: nn.Parameter) -> bool:
     """A filter bank or a basis has few distinct values, unlike anything drawn at random."""
     values = dense(weight).reshape(-1)[:_SAMPLES].abs()
     return weight.ndim > 1 and 1 < len(values.unique()) <= len(values) // 2
-
-
-def _wide(tensor: Tensor) -> torch.dtype:
-    return torch.promote_types(tensor.dtype, torch.float32)

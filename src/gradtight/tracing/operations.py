@@ -1,7 +1,6 @@
-"""A function mode that follows a forward during a close look, and keeps out of what it would change."""
+"""A function mode that follows a forward operation by operation, and keeps out of what it would change."""
 
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,23 +10,35 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
+from gradtight._torch.autograd import is_in_backward, is_in_functorch
+from gradtight._torch.calls import CALL_IMPL
 from gradtight._torch.compiler import uncompiled
+from gradtight._torch.function_modes import around_compiled_calls, insert_mode, remove_mode
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Line, call_site
 
 Seen = Callable[[str, Sequence[Any], dict[str, Any], Any], object]
 Editing = Callable[[torch.Tensor], Callable[[], object] | None]
 
+AUTOGRAD_GRAD = "autograd.grad"
+"""What `torch.autograd.grad` goes by, as `grad` is the reading of a tensor's `.grad`."""
+
 # In eval mode these take a fused path, with other rounding, unless a function mode is on.
 _FAST_PATHS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)
-# A rollout or a validation between two steps can be long, and needs no close look.
+# A rollout or a validation between two steps can be long, and needs no full trace.
 _MOST_OPERATIONS = 50_000
+# A report lists the compiled calls, and a few are enough to find them.
+_MOST_COMPILED = 8
+# The attributes that give a tensor, and the common calls that never do.
 _PASSED_ON = frozenset({"data", "grad", "T", "mT", "real", "imag"})
 _IGNORED = frozenset({"size", "dim", "__len__", "numel", "backward", "is_floating_point", "__hash__", "stride"})
 
 
 class Tracer(TorchFunctionMode):
-    """`editing(tensor)` is called ahead of an in-place operation, and what it returns behind it."""
+    """Calls `seen(name, args, kwargs, result)` after each torch function, while `wanted` and within its budget.
+
+    `editing(tensor)` is called ahead of an in-place operation, and what it returns behind it.
+    """
 
     def __init__(self, hooks: Hooks, seen: Seen, editing: Editing) -> None:
         super().__init__()
@@ -38,7 +49,7 @@ class Tracer(TorchFunctionMode):
         self._seen = seen
         self._editing = editing
         self._thread: int | None = None
-        self._compiled_call: int | None = None
+        self._in_compiled = False
         self._fast_paths = 0
         self._guarded = False
         self._process = os.getpid()
@@ -57,9 +68,8 @@ class Tracer(TorchFunctionMode):
             if name not in _PASSED_ON:
                 return func(*args, **kwargs)
         elif func is torch.autograd.grad:
-            name = "autograd.grad"
-        # Private: under `vmap` and its kin, tensors are stand-ins that cannot be looked at.
-        if name in _IGNORED or torch._C._are_functorch_transforms_active():
+            name = AUTOGRAD_GRAD
+        if name in _IGNORED or is_in_functorch():
             return func(*args, **kwargs)
         self.budget -= 1
         in_place = name.endswith("_") and (name in ("__setitem__", "__set__") or not name.endswith("__"))
@@ -77,33 +87,26 @@ class Tracer(TorchFunctionMode):
         """Be on if wanted, and off if not. Call it only between torch's operations."""
         if not self.wanted or self.budget <= 0 or self._process != os.getpid():
             self.suspend()
-        elif self._thread is None and self._compiled_call is None and not self._fast_paths and _can_enter():
-            modes = _pop_all()
-            # Under the program's own modes, which pop whatever is on top, but over a default device's.
-            bottom = 1 if modes and type(modes[0]).__name__ == "DeviceContext" else 0
-            _push_all([*modes[:bottom], self, *modes[bottom:]])
+        elif self._thread is None and not (self._in_compiled or self._fast_paths or is_in_backward()):
+            insert_mode(self)
             self._thread = threading.get_ident()
 
     def suspend(self) -> bool:
-        if self._thread != threading.get_ident() or torch._C._current_graph_task_id() != -1:
+        """Gives whether it was on, and is off now."""
+        if self._thread != threading.get_ident() or is_in_backward() or not remove_mode(self):
             return False
-        modes = _pop_all()
-        others = [mode for mode in modes if mode is not self]
-        _push_all(others)
-        # It is off the stack while one of its own operations runs, and torch will put it back.
-        if len(others) < len(modes):
-            self._thread = None
-        return self._thread is None
+        self._thread = None
+        return True
 
     def _keep_out_of(self, kind: type[nn.Module]) -> None:
         @uncompiled
-        def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or module.training:
-                return nn.Module._call_impl(module, *args, **kwargs)
+                return getattr(nn.Module, CALL_IMPL)(module, *args, **kwargs)
             self._fast_paths += 1
             was_on = self._thread is not None and self._hooks.run(self.suspend)
             try:
-                result = nn.Module._call_impl(module, *args, **kwargs)
+                result = getattr(nn.Module, CALL_IMPL)(module, *args, **kwargs)
             finally:
                 self._fast_paths -= 1
                 if self.wanted:
@@ -112,45 +115,27 @@ class Tracer(TorchFunctionMode):
                 self._hooks.run(self._seen, kind.__name__, [*args, list(module.parameters())], kwargs, result)
             return result
 
-        self._hooks.replace(kind, "_call_impl", _call_impl)
+        self._hooks.replace(kind, CALL_IMPL, call)
 
     def guard_compiler(self) -> None:
         """Leave the stack for the length of each compiled call: the compiler would trace the mode too."""
-        frames: Any = sys.modules.get("torch._dynamo.eval_frame")
-        if self._guarded or frames is None:
+        if self._guarded or not self._hooks.open:
             return
-        self._guarded = True
-        # Private: every compiled function calls this on its way in, and again on its way out.
-        original = frames._maybe_set_eval_frame
+        if patch := around_compiled_calls(self._entering, self._left):
+            self._guarded = True
+            self._hooks.enter_context(patch)
 
-        @uncompiled
-        def switch(callback: Any) -> Any:
-            caller = sys._getframe(1)
-            if self._compiled_call == id(caller):
-                self._compiled_call = None
-                self._hooks.run(self.resume)
-            elif callback and self._compiled_call is None and caller.f_code.co_name == "compile_wrapper":
-                self._compiled_call = id(caller)
-                self._hooks.run(self._entering)
-            return original(callback)
-
-        self._hooks.replace(frames, "_maybe_set_eval_frame", switch)
-
+    @uncompiled
     def _entering(self) -> None:
+        self._in_compiled = True
+        self._hooks.run(self._step_aside)
+
+    @uncompiled
+    def _left(self) -> None:
+        self._in_compiled = False
+        self._hooks.run(self.resume)
+
+    def _step_aside(self) -> None:
         self.suspend()
-        if self.wanted and len(self.compiled) < 8:
+        if self.wanted and len(self.compiled) < _MOST_COMPILED:
             self.compiled.add(call_site().line)
-
-
-# Private, all three: `with mode:` cannot span two calls of a hook, nor go under another mode.
-def _can_enter() -> bool:
-    return torch._C._current_graph_task_id() == -1
-
-
-def _pop_all() -> list[Any]:
-    return [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())][::-1]
-
-
-def _push_all(modes: list[Any]) -> None:
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)

@@ -1,6 +1,7 @@
 """Turning each backward into an event, with its graph and a sample of its gradient in a full trace."""
 
 from gradtight._torch.nodes import Node, backward_code, function_of
+from gradtight._torch.tensors import gradient_hooks
 from gradtight.audit.events import Backward, GradientSample, GraphSummary
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.graph_changes import MOST_SITES, GraphSizes
@@ -105,8 +106,7 @@ def _read_added(leaves: list[Leaf], graph: GraphSummary, before: GradientSample)
     zero = {param for param, values in added.items() if not values.any()}
     graph.flat = {stop: params & zero for stop, params in graph.flat.items() if params & zero}
     for leaf in leaves:
-        # Private: torch has no public way to ask whether a tensor has hooks.
-        leaf.always_read |= bool(getattr(leaf.tensor(), "_backward_hooks", None))
+        leaf.always_read |= (tensor := leaf.tensor()) is not None and bool(gradient_hooks(tensor))
     return added
 
 

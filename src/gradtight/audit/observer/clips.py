@@ -1,19 +1,20 @@
 """Turning torch's own handling of gradients into events: clearing, clipping and unscaling."""
 
 import sys
-from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor, nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 
+from gradtight._torch.optim import FIND_OVERFLOW
 from gradtight.audit.events import Clear, Clip, ScaleRead, Unscale
 from gradtight.audit.observer.backwards import Backwards
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.probe import Observed
 from gradtight.audit.observer.registry import Leaf, params_of
 from gradtight.probe.clips import ClipCall, watch_clips
+from gradtight.probe.scalers import UnscaleCall, watch_unscales
 from gradtight.probe.sites import Site, author_of, call_site
 
 
@@ -32,10 +33,11 @@ class Clips:
         watch_clips(hooks, self)
         hooks.around(Optimizer, "zero_grad", self._clear_begin, self._clear_end)
         hooks.around(nn.Module, "zero_grad", self._clear_begin, self._clear_end)
-        hooks.around(GradScaler, "unscale_", self._unscale_begin, self._unscale_end)
+        watch_unscales(hooks, lambda call: self._take(self._leaves_of(call.optimizer)), self._unscaled)
         hooks.around(GradScaler, "get_scale", self._scale_asked)
-        # Private: ahead of a fused step, the scaler runs its unscaling with a factor of 1 to find overflows.
-        hooks.around(GradScaler, "_check_inf_per_device", lambda _, o: self._take_optimizer(o), self._release)
+        hooks.around(
+            GradScaler, FIND_OVERFLOW, lambda _, optimizer: self._take(self._leaves_of(optimizer)), self._release
+        )
 
     def clip_begin(self, call: ClipCall) -> None:
         if self._sampling.skips((call.site, len(call.parameters))):
@@ -51,12 +53,12 @@ class Clips:
         norm = float(call.norm) if self._gradients.full_trace and type(call.norm) is Tensor else None
         self._emit(Clip(params_of(leaves), call.site, call.limit, call.by_norm, norm))
 
-    def _take_optimizer(self, optimizer: Optimizer) -> list[Leaf]:
-        return self._take(self._known([tensor for group in optimizer.param_groups for tensor in group["params"]]))
-
-    def _known(self, tensors: Iterable[Tensor]) -> list[Leaf]:
-        leaves = self._registry.leaves
-        return [leaf for tensor in tensors if (leaf := leaves.get(id(tensor))) and leaf.tensor() is tensor]
+    def _leaves_of(self, holder: Optimizer | nn.Module) -> list[Leaf]:
+        if isinstance(holder, nn.Module):
+            tensors = list(holder.parameters())
+        else:
+            tensors = [tensor for group in holder.param_groups for tensor in group["params"]]
+        return list(filter(None, map(self._registry.find, tensors)))
 
     def _take(self, leaves: list[Leaf]) -> list[Leaf]:
         self._backwards.catch_up(leaves)
@@ -69,11 +71,7 @@ class Clips:
 
     def _clear_begin(self, holder: Optimizer | nn.Module, *_: Any, **__: Any) -> tuple[list[Leaf], Site] | None:
         site = call_site()
-        if self._sampling.skips(site):
-            return None
-        if isinstance(holder, nn.Module):
-            return self._take(self._known(holder.parameters())), site
-        return self._take_optimizer(holder), site
+        return None if self._sampling.skips(site) else (self._take(self._leaves_of(holder)), site)
 
     def _clear_end(self, token: tuple[list[Leaf], Site], *_: object) -> None:
         leaves, site = token
@@ -87,11 +85,8 @@ class Clips:
         if author_of(caller.f_code.co_filename) != "plumbing":
             self._emit(ScaleRead())
 
-    def _unscale_begin(self, scaler: GradScaler, optimizer: Optimizer) -> tuple[list[Leaf], float] | None:
-        return (self._take_optimizer(optimizer), scaler.get_scale()) if scaler.is_enabled() else None
-
-    def _unscale_end(self, token: tuple[list[Leaf], float], _: object, error: BaseException | None) -> None:
-        leaves, scale = token
+    def _unscaled(self, call: UnscaleCall, error: BaseException | None) -> None:
+        leaves = self._leaves_of(call.optimizer)
         self._release(leaves)
-        if error is None and scale:
-            self._emit(Unscale(params_of(leaves), scale, call_site()))
+        if error is None and call.scale:
+            self._emit(Unscale(params_of(leaves), call.scale, call.site))

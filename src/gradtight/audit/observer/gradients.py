@@ -10,29 +10,33 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from gradtight._torch.compiler import uncompiled
+from gradtight._torch.tensors import local_part, version_of
 from gradtight.audit.events import Assign, Clear, Clip, Param, Params, Read, Rescale
-from gradtight.audit.observer.gradient_reads import Peek, peek
+from gradtight.audit.observer.gradient_reads import GradientUse, gradient_use
 from gradtight.audit.observer.probe import Observed
 from gradtight.audit.observer.registry import Leaf, gradient_of, params_of
-from gradtight.audit.observer.set_aside import Aside
+from gradtight.audit.observer.set_aside import SetAside
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import extremes
 
+# How far the rounding of a 16-bit gradient can move its two extremes apart when it is rescaled.
+_HALF_PRECISION = 1e-2
+
 
 def _states(leaves: list[Leaf]) -> list[tuple[int, int] | None]:
-    # Private: the version counter, which every in-place operation on a tensor or its views raises.
-    # This runs for every parameter at every backward, hence one expression and no calls of our own.
-    return [
-        None
-        if (tensor := leaf.tensor()) is None or (gradient := gradient_of(tensor)) is None
-        else (id(gradient), (getattr(gradient, "_local_tensor", gradient) if leaf.opaque else gradient)._version)
-        for leaf in leaves
-    ]
+    """Each gradient's id and version. This runs for every parameter at every backward, so it calls little."""
+    states: list[tuple[int, int] | None] = []
+    for leaf in leaves:
+        if (tensor := leaf.tensor()) is None or (gradient := gradient_of(tensor)) is None:
+            states.append(None)
+        else:
+            states.append((id(gradient), version_of(local_part(gradient) if leaf.opaque else gradient)))
+    return states
 
 
 class Gradients:
-    """Values are looked at only where the program's own code has fetched a `.grad`, or in a close look."""
+    """Values are looked at only where the program's own code has fetched a `.grad`, or in a full trace."""
 
     def __init__(self, observed: Observed) -> None:
         self.in_torch = False
@@ -40,18 +44,18 @@ class Gradients:
         self.full_trace = False
         self._registry = observed.registry
         self._emit = observed.emit
-        self._touched: dict[Leaf, None] = {}
-        self._aside = Aside()
+        self._accessed: dict[Leaf, None] = {}
+        self._aside = SetAside()
         self._clamped: dict[Leaf, Site] = {}
-        self._site: Site | None = None
-        observed.registry.on_new = self._adopt
+        self._cleared_at: Site | None = None
+        observed.registry.on_new = lambda leaf: self.accept([leaf])
         self._patch = observed.hooks.replace(nn.Parameter, "grad", self._attribute(observed.hooks))
 
     def report_changes(self, leaves: list[Leaf], thorough: bool) -> None:
         """Report what the program has done to these gradients, and to any that it has fetched."""
-        suspects = self._touched
+        suspects = self._accessed
         for leaf in leaves:
-            if leaf.mark is not None or leaf.opaque:
+            if leaf.extremes is not None or leaf.opaque:
                 suspects[leaf] = None
         if thorough or self.full_trace:
             suspects.update({s: None for s, state in zip(leaves, _states(leaves), strict=True) if s.state != state})
@@ -62,18 +66,18 @@ class Gradients:
         """Those that the running backward has written so far."""
         found = []
         for leaf, state in zip(leaves, _states(leaves), strict=True):
-            if leaf.state != state or leaf in self._touched:
+            if leaf.state != state or leaf in self._accessed:
                 leaf.state, leaf.assigned = state, False
                 leaf.writer, leaf.fetches = backward, 0
                 found.append(leaf)
-        self._mark(found)
+        self._note_extremes(found)
         return found
 
     def accept(self, leaves: list[Leaf]) -> None:
         """Take these gradients as they are now: whatever changed them has been reported."""
         for leaf, state in zip(leaves, _states(leaves), strict=True):
             leaf.state = state
-        self._mark(leaves)
+        self._note_extremes(leaves)
 
     def let_go(self, tensor: Tensor) -> None:
         self._aside.let_go(tensor)
@@ -82,21 +86,21 @@ class Gradients:
         self._patch.switch(on=False)
 
     def restart(self) -> None:
-        """After a doze, whatever is in `.grad` counts as put there by hand, which no rule judges."""
+        """After skipped steps, whatever is in `.grad` counts as put there by hand, which no rule judges."""
         leaves = list(self._registry.leaves.values())
         self._patch.switch(on=True)
-        self._touched.clear()
-        self._aside = Aside()
+        self._accessed.clear()
+        self._aside = SetAside()
         for leaf in leaves:
             leaf.writer = None
         self.accept(leaves)
         if held := [leaf for leaf in leaves if leaf.state]:
             self._emit(Assign(params_of(held), computed=False))
 
-    def _mark(self, leaves: list[Leaf]) -> None:
+    def _note_extremes(self, leaves: list[Leaf]) -> None:
         for leaf in leaves:
             gradient = leaf.gradient() if (self.full_trace or leaf.opaque) and leaf.state else None
-            leaf.mark = None if gradient is None else extremes(gradient)
+            leaf.extremes = None if gradient is None else extremes(gradient)
 
     def after_backward(self, leaves: list[Leaf]) -> None:
         """Hooks run inside a backward, and may have read or dropped what it wrote."""
@@ -104,18 +108,17 @@ class Gradients:
             self._emit(Read(params_of(read), by_hook=True))
         if dropped := [leaf for leaf in leaves if leaf.state is None]:
             self._emit(Clear(params_of(dropped)))
-        for leaf in leaves if self._touched else ():
+        if not self._accessed:
+            return
+        for leaf in leaves:
             self._clamped.pop(leaf, None)
             leaf.read = False
-            self._touched.pop(leaf, None)
+            self._accessed.pop(leaf, None)
 
     def report_empty(self, leaves: list[Leaf]) -> None:
         """Report those that code which counted as torch's own has cleared."""
         if empty := params_of(s for s in leaves if (g := s.gradient()) is None or extremes(g) == (0, 0)):
             self._emit(Clear(empty))
-
-    def _adopt(self, leaf: Leaf) -> None:
-        self.accept([leaf])
 
     def _attribute(self, hooks: Hooks) -> property:
         inner: Any = nn.Parameter.grad  # another audit's, where one runs inside the other
@@ -140,33 +143,33 @@ class Gradients:
         return property(get, put, lambda parameter: put(parameter, None))
 
     def _fetched(self, parameter: nn.Parameter, gradient: Tensor, frame: FrameType) -> None:
-        if (leaf := self._registry.find(parameter)) and (intent := peek(frame)) is not Peek.TEST:
-            if leaf not in self._touched and leaf.mark is None:
-                leaf.mark = extremes(gradient)
-            leaf.read |= intent is Peek.READ
-            leaf.fetches += intent is Peek.READ
-            if intent is Peek.CLAMP:
+        if (leaf := self._registry.find(parameter)) and (use := gradient_use(frame)) is not GradientUse.TEST:
+            if leaf not in self._accessed and leaf.extremes is None:
+                leaf.extremes = extremes(gradient)
+            leaf.read |= use is GradientUse.READ
+            leaf.fetches += use is GradientUse.READ
+            if use is GradientUse.CLAMP:
                 self._clamped[leaf] = call_site()
-            self._touch(leaf, clearing=intent is Peek.WIPE)
+            self._access(leaf, clearing=use is GradientUse.WIPE)
 
     def _assigned(self, parameter: nn.Parameter, old: Tensor | None) -> None:
         if leaf := self._registry.find(parameter):
             self._aside.replaced(leaf, old, gradient_of(parameter))
             leaf.assigned = True
-            self._touch(leaf, clearing=gradient_of(parameter) is None)
+            self._access(leaf, clearing=gradient_of(parameter) is None)
 
-    def _touch(self, leaf: Leaf, clearing: bool) -> None:
-        self._touched[leaf] = None
-        if clearing and self._site is None:
-            self._site = call_site()
+    def _access(self, leaf: Leaf, clearing: bool) -> None:
+        self._accessed[leaf] = None
+        if clearing and self._cleared_at is None:
+            self._cleared_at = call_site()
 
     def _report(self, leaves: list[Leaf]) -> None:
         if self._clamped:
             self._report_clamps()
         read = params_of(leaf for leaf in leaves if leaf.read)
         factors = {leaf.param: self._change(leaf) for leaf in leaves}
-        site, self._site = self._site, None
-        self._touched.clear()
+        site, self._cleared_at = self._cleared_at, None
+        self._accessed.clear()
         # Of a rewritten set, a scalar's gradient or an unchanged one only looks rescaled.
         rewritten = any(factor is None or factor < 0 for factor in factors.values())
         cleared = _where(factors, lambda factor: factor == 0)
@@ -191,26 +194,26 @@ class Gradients:
         for leaf in clamped:
             gradient = None if leaf.read or leaf.assigned else leaf.gradient()
             if gradient is not None and (now := extremes(gradient)) != (0, 0):
-                leaf.mark = now
+                leaf.extremes = now
 
     def _change(self, leaf: Leaf) -> float | None:
         """By what factor the gradient has changed; None if it is a new one."""
-        before, had, assigned, read = leaf.mark, leaf.state, leaf.assigned, leaf.read
+        before, had, assigned, read = leaf.extremes, leaf.state, leaf.assigned, leaf.read
         gradient = leaf.gradient()
         now = None if gradient is None else extremes(gradient)
         leaf.state, leaf.read, leaf.assigned = _states([leaf])[0], False, False
-        leaf.mark = now if self.full_trace or leaf.opaque else None
+        leaf.extremes = now if self.full_trace or leaf.opaque else None
         if now is None:
             return 1.0 if had is None else 0.0
         if had is None or (assigned and not read):
             return None
-        if now == (0, 0) and (assigned or self._site or before != now):
+        if now == (0, 0) and (assigned or self._cleared_at or before != now):
             return None if assigned else 0.0
         factor = None if before is None else _ratio(before, now)
         if factor != 1 and not (read or assigned or leaf.opaque):
             # Changed through an alias that the program keeps, and through which it may read as well.
             leaf.opaque = leaf.always_read = True
-            leaf.mark = now
+            leaf.extremes = now
         return factor
 
 
@@ -219,11 +222,12 @@ def _where(factors: dict[Param, float | None], test: Callable[[float | None], bo
 
 
 def _ratio(before: tuple[float, float], after: tuple[float, float]) -> float | None:
+    """The one factor that takes both extremes to their new values, if there is one."""
     if repr(before) == repr(after):  # NaN included
         return 1.0
     size = max(map(abs, before))
     if not 0 < size < math.inf:
         return None
     factor = max(map(abs, after)) / size
-    same_shape = all(math.isclose(b * factor, a, rel_tol=1e-2) for b, a in zip(before, after, strict=True))
+    same_shape = all(math.isclose(b * factor, a, rel_tol=_HALF_PRECISION) for b, a in zip(before, after, strict=True))
     return factor if same_shape else None

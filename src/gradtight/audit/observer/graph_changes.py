@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass, field
 
-from gradtight.audit.observer.trace.graph import now
-from gradtight.audit.observer.trace.reach import inputs_first
+from gradtight._torch.autograd import next_sequence_nr
+from gradtight._torch.nodes import inputs_first
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site
 
 MOST_SITES = 1024
 # A graph of more sizes than this follows its data, and its size tells nothing.
 _MOST_SIZES = 8
+# A walk costs 2% of a forward and backward, so one in 32 goes unnoticed.
 _COUNT_EDGES_EVERY = 32
 
 
@@ -27,7 +28,7 @@ class GraphSizes:
 
     def is_new(self, call: BackwardCall) -> bool:
         """The nodes made since the last backward are counted for free; the edges take a walk."""
-        earlier, self._age = self._age, now()
+        earlier, self._age = self._age, next_sequence_nr()
         seen = self._seen.get(call.site)
         if seen is None:
             if len(self._seen) < MOST_SITES:

@@ -122,7 +122,7 @@ class Observer:
     def _let_go(self, *tensors: torch.Tensor) -> list[Callable[[], None]]:
         """`Module.to` swaps the contents of sharded and other special parameters, but not under a weak reference."""
         for tensor in tensors:
-            self._trace.operations.flows.put(tensor, {})
+            self._trace.operations.taints.put(tensor, {})
             self._gradients.let_go(tensor)
         return [self._registry.let_go(tensor) for tensor in tensors]
 

@@ -7,6 +7,7 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from gradtight._torch.modules import own_parameters
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
 
@@ -35,13 +36,14 @@ class Origins:
     def _registered(self, module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if len(self._found) >= _KEPT:
             self._found.clear()
-        if module._parameters.get(name) is not None:
+        if own_parameters(module).get(name) is not None:
             self._found[id(parameter)] = "given", call_site()
         else:
             self._found[id(parameter)] = "forward" if self._in_forward() else "fresh", call_site()
 
     def _give(self, module: nn.Module, recurse: bool) -> None:
-        for parameter in module.parameters() if recurse else module._parameters.values():
+        parameters = module.parameters() if recurse else own_parameters(module).values()
+        for parameter in parameters:
             known = self.of(parameter) if recurse else None
             self._found[id(parameter)] = "given", known[1] if known else call_site()
 

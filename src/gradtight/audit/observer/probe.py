@@ -63,8 +63,8 @@ class Probe:
     def weight_edited(self, leaf: Leaf, before: float, after: float) -> None:
         """In a full trace, the program has changed a trained weight in place. The numbers are its fingerprints."""
 
-    def backward_traced(self, call: BackwardCall, graph: LossGraph, described: GraphSummary) -> None:
-        """Ahead of a backward in a full trace, or after any that has failed. `described` goes into its event."""
+    def backward_traced(self, call: BackwardCall, graph: LossGraph, summary: GraphSummary) -> None:
+        """Ahead of a backward in a full trace, or after any that has failed. `summary` goes into its event."""
 
     def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:
         """For every backward. The graph is walked only in a full trace."""

@@ -19,8 +19,9 @@ from gradtight.probe.sites import Site
 from gradtight.probe.steps import inner_optimizers
 from gradtight.probe.values import looks_designed
 
-# A set of parameters is an integer while a graph is walked. The lowest bits stand for other leaves.
-INPUT, HIDDEN = 1, 2
+# A set of parameters is an integer while a graph is walked. The two lowest bits stand for a leaf that is no
+# parameter, and for the parameters inside a reentrant checkpoint.
+INPUT, HIDDEN, _FIRST_BIT = 1, 2, 4
 
 _GRAD: Any = Tensor.grad
 gradient_of: Callable[[Any], Any] = _GRAD.__get__
@@ -38,7 +39,7 @@ class Leaf:
     """Its gradient can change without passing through `Parameter.grad`."""
     state: tuple[int, int] | None = None
     """The gradient's id and version; None if it holds nothing."""
-    mark: tuple[float, float] | None = None
+    extremes: tuple[float, float] | None = None
     """The gradient's extremes before the program could change it."""
     read: bool = False
     assigned: bool = False
@@ -47,7 +48,9 @@ class Leaf:
     fetches: int = 0
     """How often the program has fetched it since, other than to test or clear it."""
     always_read: bool = False
+    """A hook or an alias gives the program each of its gradients."""
     weight: float | None = None
+    """The fingerprint of its values, as long as no optimizer has stepped on it."""
     stepped: bool = False
 
     def gradient(self) -> Any:
@@ -80,7 +83,7 @@ class Registry:
         self.leaves: dict[int, Leaf] = {}
         self.owners: dict[int, Owner] = {}
         self.early: list[Names] = []
-        """What was in sight when each of the first optimizers was made."""
+        """What was in search when each of the first optimizers was made."""
         self.on_new: Callable[[Leaf], object] = lambda leaf: None
         self.reentrant: set[object] = {backward_code(CheckpointFunction)}
         """The code of the autograd Functions whose backward has been seen to run another."""
@@ -93,14 +96,14 @@ class Registry:
         self._expected: list[tuple[weakref.ref[Optimizer], Site | None]] = []
         self._taken: Counter[str] = Counter()
         # A weak reference's callback can run at any allocation, so it only takes note.
-        self._dead: list[tuple[int, Leaf | Owner]] = []
+        self._freed: list[tuple[int, Leaf | Owner]] = []
 
     def leaf(self, tensor: Tensor) -> Leaf:
         key = id(tensor)
         leaf = self.leaves.get(key)
         if leaf is None or leaf.tensor() is not tensor:
-            self._bury()
-            bit = self._free_bits.pop() if self._free_bits else 4 << len(self._by_bit)
+            self._drop_freed()
+            bit = self._free_bits.pop() if self._free_bits else _FIRST_BIT << len(self._by_bit)
             # A lazy module's parameter refuses `.shape`.
             param = Param(f"parameter{list(tensor.size())}", tuple(tensor.size()), number=next(self._numbers))
             leaf = Leaf(_nothing, param, bit, opaque=not issubclass(type(tensor), nn.Parameter))
@@ -120,7 +123,7 @@ class Registry:
 
     def _hold(self, leaf: Leaf, tensor: Tensor) -> None:
         key = id(tensor)
-        leaf.tensor = weakref.ref(tensor, lambda _: self._dead.append((key, leaf)))
+        leaf.tensor = weakref.ref(tensor, lambda _: self._freed.append((key, leaf)))
 
     def find(self, tensor: object) -> Leaf | None:
         leaf = self.leaves.get(id(tensor))
@@ -132,8 +135,8 @@ class Registry:
 
     def refresh(self) -> None:
         """Take in the optimizers that have been made, and drop what has been let go of."""
-        if self._dead:
-            self._bury()
+        if self._freed:
+            self._drop_freed()
         while self._expected:
             reference, made = self._expected.pop(0)
             if (optimizer := reference()) and (owner := self.owner(optimizer)):
@@ -146,8 +149,8 @@ class Registry:
         if owner is None or owner.optimizer() is not optimizer:
             if next(inner_optimizers(optimizer), None) is not None:
                 return None
-            self._bury()
-            reference = weakref.ref(optimizer, lambda _: self._dead.append((key, new)))
+            self._drop_freed()
+            reference = weakref.ref(optimizer, lambda _: self._freed.append((key, new)))
             kind = type(optimizer).__name__
             new = owner = self.owners[key] = Owner(reference, Opt(kind, kind, number=next(self._numbers)))
             self._unnamed.append(owner)
@@ -170,9 +173,9 @@ class Registry:
         found = (self._by_bit.get(1 << place) for place, digit in enumerate(digits) if digit == "1")
         return [leaf for leaf in found if leaf]
 
-    def _bury(self) -> None:
-        while self._dead:
-            key, thing = self._dead.pop()
+    def _drop_freed(self) -> None:
+        while self._freed:
+            key, thing = self._freed.pop()
             if isinstance(thing, Leaf):
                 del self.leaves[key], self._by_bit[thing.bit]
                 self._free_bits.append(thing.bit)
@@ -200,15 +203,15 @@ class Registry:
 
     def _describe(self, param: Param, tensor: Any, names: Names) -> None:
         # A module may have dropped it since, or hold a gathered copy in its place for the moment.
-        sights = [names, *self.early] if param.owners else [names]
-        param.name = next(filter(None, (sight.of(tensor) for sight in sights)), param.name)
+        searches = [names, *self.early] if param.owners else [names]
+        param.name = next(filter(None, (search.of(tensor) for search in searches)), param.name)
         param.shape = tuple(tensor.size())
         param.unregistered = id(tensor) in names.unregistered
         param.thawed = any(id(tensor) in early.frozen for early in self.early)
         param.evaluating = id(tensor) in names.evaluating
         if origin := self._origins.of(tensor):
             param.origin, param.made = origin
-        elif not any(id(tensor) in sight.in_modules for sight in sights):
+        elif not any(id(tensor) in search.in_modules for search in searches):
             param.origin = "bare"
         if not param.owners and param.origin != "forward" and looks_designed(tensor):
             param.origin = "given"

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gradtight._torch.tensors import version_of
 from gradtight.audit.events import PutBack
 from gradtight.audit.observer.registry import Leaf, params_of
 from gradtight.probe.sites import Site, call_site
@@ -20,7 +21,7 @@ class _Taken(NamedTuple):
     """Of the parameter's optimizers, when it was taken."""
 
 
-class Aside:
+class SetAside:
     """It knows a gradient again by the tensor itself, which it does not keep alive."""
 
     def __init__(self) -> None:
@@ -36,12 +37,11 @@ class Aside:
             self._latest[leaf] = reference = weakref.ref(old, lambda _: self._taken.pop(key, None))
             # Setting it aside takes one fetch. After more, the program may have had what it wanted of it.
             if backward and leaf.fetches == 1:
-                # Private: the version counter, which every in-place operation raises.
-                self._taken[key] = _Taken(reference, old._version, backward, _steps(leaf))
+                self._taken[key] = _Taken(reference, version_of(old), backward, _steps(leaf))
         taken = self._taken.get(id(new))
         if taken and new is not None and _steps(leaf) > taken.steps:
             del self._taken[id(new)]
-            if new._version == taken.version:
+            if version_of(new) == taken.version:
                 self._returned[taken.backward, call_site()][leaf] = id(new)
 
     def let_go(self, gradient: Tensor) -> None:

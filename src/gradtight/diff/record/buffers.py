@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as modules
 from torch.utils.weak import WeakIdKeyDictionary
 
+from gradtight._torch.modules import is_initialised, own_buffers, own_parameters
 from gradtight.diff.format.steps import Buffer
 from gradtight.diff.record.sketching import fingerprints, hashes
 from gradtight.probe.hooks import Hooks
@@ -66,7 +67,7 @@ class BufferWatch:
         for module in network.modules():
             self._add(module)  # it may have been made before the recording began
             if module.training and (known := self._modules[module]):
-                self._in_use[id(known)] = vars(module)["_buffers"], known
+                self._in_use[id(known)] = own_buffers(module), known
 
     def last_changes(self) -> list[Buffer]:
         """What calls in train mode have changed after the last step, as a validation without `eval()` does."""
@@ -86,13 +87,11 @@ class BufferWatch:
         self._modules.setdefault(module, {})
 
     def _held(self, trained: set[int]) -> Iterator[Held]:
-        for module in list(self._modules.keys()):
-            # Private: `named_buffers` is slow, and fails on a module whose `__init__` has failed.
-            own = vars(module).get("_buffers", {}), vars(module).get("_parameters", {})
-            for key, tensor in (*own[0].items(), *own[1].items()):
+        for module in filter(is_initialised, list(self._modules.keys())):
+            for key, tensor in (*own_buffers(module).items(), *own_parameters(module).items()):
                 if id(tensor) in trained:
                     self._trained.setdefault(module, set()).add(key)
-                elif key not in self._trained.get(module, ()) and _is_readable(tensor):
+                elif key not in self._trained.get(module, ()) and tensor is not None and _is_readable(tensor):
                     yield module, key, tensor
 
     def _enrolled(self, held: list[Held]) -> list[Known]:

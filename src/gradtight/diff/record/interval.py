@@ -1,10 +1,8 @@
 """Collects what happens between two optimizer steps: calls of networks, backwards, unscaling and clipping."""
 
-import dataclasses
 import linecache
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable
 from typing import Any
 from weakref import ref
 
@@ -13,12 +11,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtight._torch.autograd import is_in_backward, is_transformed
+from gradtight._torch.pytree import tensors_near_top
+from gradtight._torch.tensors import local_part
 from gradtight.diff.format.steps import Adjustment, Backward, Input, Line
 from gradtight.diff.record.optimizers import gradient_of
 from gradtight.diff.record.sketching import fingerprints, sample_hash
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.clips import ClipCall
 from gradtight.probe.names import Names
+from gradtight.probe.scalers import UnscaleCall
 from gradtight.probe.sites import Site, call_site
 
 # For each step, with autograd on and off. A validation or a rollout makes any number of the second kind.
@@ -57,7 +58,7 @@ class Window:
         if is_transformed():
             self.unchecked["inputs within a transform, a trace or a dispatch mode"] = None
             return
-        for tensor in _tensors([args, kwargs], NESTING):
+        for tensor in tensors_near_top([args, kwargs], NESTING, MOST_CALLS):
             if self._counts[tracked] == MOST_INPUTS[tracked]:
                 mode = "with" if tracked else "without"
                 self.unchecked[f"inputs past the first {MOST_INPUTS[tracked]} {mode} autograd in a step"] = None
@@ -88,9 +89,10 @@ class Window:
     def clipped_by_an_updater(self, parameters: Iterable[Tensor], limit: float) -> None:
         self._adjust(_CLIP_UNSCALED, limit, call_site(), parameters)
 
-    def unscaled(self, optimizer: Any, scale: float, site: Site) -> None:
-        parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
-        self._adjust("unscale", scale, site, parameters)
+    def unscaled(self, call: UnscaleCall, error: BaseException | None) -> None:
+        if error is None:
+            parameters = (parameter for group in call.optimizer.param_groups for parameter in group["params"])
+            self._adjust("unscale", call.scale, call.site, parameters)
 
     def take_adjustments(self, parameters: list[Tensor]) -> list[Adjustment]:
         """Those that reached these parameters, each of which is told to one step only."""
@@ -140,26 +142,9 @@ def line_of(site: Site) -> Line | None:
     return Line(file, number, linecache.getline(file, number).strip()[:160])
 
 
-def _tensors(value: Any, depth: int) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif depth:
-        for part in islice(_parts(value), MOST_CALLS):
-            yield from _tensors(part, depth - 1)
-
-
-def _parts(value: Any) -> Iterable[Any]:
-    if isinstance(value, Mapping):
-        return value.values()
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return value if isinstance(value, list | tuple) else ()
-
-
 def _local(tensor: Tensor) -> Tensor:
     """This rank's part of a distributed tensor, as other ranks need not make the same call."""
-    tensor = tensor.detach()
-    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return local_part(tensor).detach()
 
 
 def _weighted(loss: Tensor, seed: Tensor | None) -> float:

@@ -24,9 +24,10 @@ from gradtight.errors import GradtightError
 from gradtight.launch.process import Process
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.calls import watch_calls
-from gradtight.probe.clips import watch_clips, watch_unscales
+from gradtight.probe.clips import watch_clips
 from gradtight.probe.compiled import CompiledSteps
 from gradtight.probe.hooks import Hooks
+from gradtight.probe.scalers import watch_unscales
 from gradtight.probe.skips import Skips
 from gradtight.probe.steps import StepCall, watch_steps
 
@@ -55,7 +56,7 @@ class Recorder:
         watch_backwards(self._hooks, self._window)
         watch_calls(self._hooks, self._called)
         watch_clips(self._hooks, self._window)
-        watch_unscales(self._hooks, self._window.unscaled)
+        watch_unscales(self._hooks, self._skips.unscaling, self._window.unscaled)
 
     def finish(self, error: BaseException | None = None) -> None:
         last = self._hooks.run(self._buffers.last_changes)

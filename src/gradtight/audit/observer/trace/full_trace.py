@@ -1,4 +1,4 @@
-"""A full_trace look: the forward is traced, each backward's graph is walked."""
+"""A full trace: the forward is traced, each backward's graph is walked."""
 
 import sys
 import weakref
@@ -8,24 +8,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradtight.audit.events import Forward, GraphSummary, Move, Read
-from gradtight.audit.observer.gradient_reads import Peek, peek
+from gradtight._torch.autograd import next_sequence_nr
+from gradtight._torch.modules import backward_hooks
+from gradtight.audit.events import GraphSummary, Move, Read
+from gradtight.audit.observer.gradient_reads import GradientUse, gradient_use
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Leaf, Owner
-from gradtight.audit.observer.trace.graph import LossGraph, now
-from gradtight.audit.observer.trace.operations import SCALED, Operations, tensors_in
-from gradtight.audit.observer.trace.reach import reach
+from gradtight.audit.observer.trace.graph import LossGraph
+from gradtight.audit.observer.trace.operations import SCALED, Operations, tensors_of
+from gradtight.audit.observer.trace.reach import parameters_behind
 from gradtight.audit.observer.trace.taint import merged
-from gradtight.audit.observer.trace.terms import behind, find_sums, find_terms
+from gradtight.audit.observer.trace.terms import find_sums, find_terms, stopped_parameters
 from gradtight.audit.observer.weights import Weights
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.calls import watch_calls
 from gradtight.probe.names import Names
 from gradtight.probe.sites import Site, call_site
-from gradtight.tracing.operations import Tracer
+from gradtight.tracing.operations import AUTOGRAD_GRAD, Tracer
 
 _MOST_SITES = 256
+# Enough for a rule to see that the same happens each time.
 _DERIVATIVES_TRACED = 4
 
 
@@ -43,7 +46,7 @@ class FullTrace:
         self._sampling = observed.sampling
         self._emit = observed.emit
         self._gradients = gradients
-        self._since = 0
+        self._since = 0  # the sequence number of the first node that was traced
         self._tapped = False
         self._derivatives: Counter[Site] = Counter()
 
@@ -60,16 +63,16 @@ class FullTrace:
         if self._registry.has_unnamed:
             self.name()
         if self.tracer.wanted:
-            self.flush()
+            self.operations.uses.flush()
             self.tracer.suspend()
 
     def resume(self) -> None:
         """Start or stop tracing. Call it only between torch's operations."""
         wanted = self._sampling.full_trace and bool(self._registry.owners)
         if wanted and not self.tracer.wanted:
-            self._since = now()
+            self._since = next_sequence_nr()
         elif self.tracer.wanted and not wanted:
-            self.operations.flows.clear()
+            self.operations.taints.clear()
         self.tracer.wanted = wanted
         # A compiled function would be compiled again if modules were called in another way.
         self._calls.switch(on=self._sampling.full_trace or bool(self.tracer.compiled))
@@ -78,34 +81,33 @@ class FullTrace:
     def stepped(self, owner: Owner, leaves: list[Leaf]) -> None:
         self._weights.stepped(leaves, traced=self._sampling.full_trace or self.tracer.wanted)
         if self.tracer.wanted:
-            self.operations.flows.expire(owner.mask)
+            self.operations.taints.expire(owner.mask)
             self.operations.last_reached &= ~owner.mask
 
-    def describe(self, walk: LossGraph, call: BackwardCall) -> GraphSummary:
-        self.flush()
+    def describe(self, graph: LossGraph, call: BackwardCall) -> GraphSummary:
+        """What the graph shows, with what the tracer has seen of the forward. The next forward starts afresh."""
+        operations = self.operations
+        operations.uses.flush()
         self._calls.switch(on=True)
-        graph = walk.describe(call.site)
-        graph.tapped |= self._tapped
-        whole = all(age >= self._since for age in walk.age.values() if age >= 0)
-        graph.measuring |= self.operations.take_measuring()
-        graph.differentiated = self._registry.params(self.operations.differentiated)
-        self.operations.differentiated = 0
-        self.operations.last_reached = walk.mask & ~(INPUT | HIDDEN)
-        graph.first_layers, self.operations.on_data = frozenset(self.operations.on_data), set()
-        graph.traced = whole and self.tracing
+        summary = graph.describe(call.site)
+        operations.uses.describe(summary)
+        summary.tapped |= self._tapped
+        summary.differentiated = self._registry.params(operations.differentiated)
         if self.tracing:
-            flow = merged(map(self.operations.flows.of, call.losses))
-            graph.stops = behind(flow, self._registry)
-            graph.terms = find_terms(walk)
-            graph.sums = find_sums(walk) if whole else frozenset()
-            graph.scaled_penalty = next(((c.site, self.operations.scale) for c in flow if c.how == SCALED), None)
-        self._observed.notify(Probe.backward_traced, call, walk, graph)
-        self.operations.flows.forget_numbers()
+            summary.traced = all(age >= self._since for age in graph.age.values() if age >= 0)
+            taint = merged(map(operations.taints.of, call.losses))
+            summary.stops = stopped_parameters(taint, self._registry)
+            summary.terms = find_terms(graph)
+            summary.sums = find_sums(graph) if summary.traced else frozenset()
+            summary.scaled_penalty = next(((stop.site, operations.scale) for stop in taint if stop.how == SCALED), None)
+        self._observed.notify(Probe.backward_traced, call, graph, summary)
+        operations.differentiated, operations.last_reached = 0, graph.mask & ~(INPUT | HIDDEN)
+        operations.taints.forget_numbers()
         self._tapped = False
         self.tracer.renew()
         if moved := self._weights.moved():
             self._emit(Move(moved))
-        return graph
+        return summary
 
     def differentiated(self, outputs: Sequence[Any], result: Any) -> None:
         """A penalty that comes every so many steps can change nothing in the graph, so its first few are traced."""
@@ -115,38 +117,36 @@ class FullTrace:
             self._sampling.new_pattern()
             if not self.tracer.wanted:
                 self.resume()
-                self.operations.saw("autograd.grad", [outputs], {}, result)
-
-    def flush(self, returned: int = 0, site: Site | None = None) -> None:
-        if used := self.operations.used:
-            self.operations.used = {}
-            self._emit(Forward(used, self._registry.params(returned), site))
+                self.operations.saw(AUTOGRAD_GRAD, [outputs], {}, result)
 
     def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._registry.refresh()
         self.resume()
         if self.tracing:
-            self.flush()
+            self.operations.uses.flush()
             self._networks[id(module)] = module
-            self.operations.call = call_site()
-            # Private: the deprecated `register_backward_hook` leaves no trace in the graph.
-            self._tapped = self._tapped or any(part._backward_hooks for part in module.modules())
+            self.operations.network_site = call_site()
+            # The deprecated `register_backward_hook` leaves no trace in the graph.
+            self._tapped = self._tapped or any(map(backward_hooks, module.modules()))
             self._observed.notify(Probe.module_called, module, args, kwargs)
 
     def _returned(self, output: Any) -> None:
-        if self.operations.used:
+        if self.operations.uses.sites:
             mask = 0
-            for tensor in [*tensors_in(output), *tensors_in(getattr(output, "__dict__", None))]:
-                mask |= reach(tensor.grad_fn, self._registry) if tensor.grad_fn else 0
-            self.flush(mask, self.operations.call)
+            for tensor in [*tensors_of(output), *tensors_of(getattr(output, "__dict__", None))]:
+                mask |= parameters_behind(tensor, self._registry) if tensor.grad_fn else 0
+            self.operations.uses.flush(mask, self.operations.network_site)
 
     def _saw(self, name: str, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         if name == "grad" and isinstance(result, Tensor):
             leaf = self._registry.find(args[0])
             if leaf and leaf.opaque and not self._gradients.in_torch:
                 # The program's frame lies past `Hooks.run` and the mode.
-                leaf.always_read |= peek(sys._getframe(3)) is Peek.READ
+                leaf.always_read |= gradient_use(sys._getframe(3)) is GradientUse.READ
                 leaf.read |= leaf.always_read
             elif leaf is None and not isinstance(args[0], nn.Parameter):
                 self._emit(Read(frozenset(), of_input=True))
+        elif name == AUTOGRAD_GRAD:
+            for leaf in filter(None, map(self._registry.find, tensors_of([*args[1:2], kwargs.get("inputs")]))):
+                leaf.always_read |= not leaf.param.owners and leaf.opaque  # an input, such as collocation points
         self.operations.saw(name, args, kwargs, result)

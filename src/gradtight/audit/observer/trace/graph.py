@@ -2,22 +2,34 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import reduce
 from operator import or_
 
-import torch
 from torch import Tensor, nn
 
 from gradtight._torch.node_kinds import SUMS, is_layer, is_linear, operation
-from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar, saved_tensors
+from gradtight._torch.nodes import (
+    Node,
+    input_nodes,
+    inputs_first,
+    is_leaf,
+    is_scalar,
+    output_shape,
+    saved,
+    saved_tensors,
+    sequence_nr,
+)
+from gradtight._torch.tensors import gradient_hooks
 from gradtight.audit.events import GraphSummary, Opt, StopGradient
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
-from gradtight.audit.observer.trace.reach import inputs_first, own_bits
-from gradtight.probe.nodes import SITE, TAPPED
+from gradtight.audit.observer.trace.reach import own_bits
 from gradtight.probe.sites import Site
+from gradtight.tracing.terms import loss_sum, nodes_through
 
-_WALKED = "gradtight.walked"
+# Keys of a node's metadata: where it was made, that a hook takes its gradient, and which backward first met it.
+SITE, TAPPED, _WALKED = "gradtight.site", "gradtight.tapped", "gradtight.walked"
+# Their derivative is zero everywhere.
 _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign"})
 # Operations that pick or squash scores, and keep their order.
 _MONOTONE = frozenset(
@@ -26,16 +38,15 @@ _MONOTONE = frozenset(
 )
 # With an optimizer for each tensor, their order says nothing and costs much.
 _MOST_OPTIMIZERS = 32
-
-
-def now() -> int:
-    """The age that the next node will have."""
-    # Private: a fused step raises no version counter, so only this order shows what came first.
-    return int(torch._C._autograd._get_sequence_nr())
+# A residual quantiser rounds at each of its stages, and the first few places tell enough.
+_MOST_FLAT = 4
 
 
 class LossGraph:
-    """It holds the graph: keep it no longer than the backward."""
+    """A backward's graph, walked once. It holds the graph: keep it no longer than the backward.
+
+    A set of parameters is a mask of their leaves' bits. `reach` has the mask under each node, and `mask` the whole.
+    """
 
     def __init__(self, losses: Iterable[Tensor], registry: Registry) -> None:
         self.registry = registry
@@ -52,13 +63,12 @@ class LossGraph:
             self.reach[node] = mask
             if not (mask & (INPUT | HIDDEN) or is_layer(node)) and self.weights.issuperset(children):
                 self.weights.add(node)
-            # Private: the order in which nodes were made. Each thread counts for itself, and autograd's
-            # own threads make a double backward's nodes, so a node counts as no older than its inputs.
-            own = -1 if is_leaf(node) else node._sequence_nr()
+            # Each thread numbers its nodes for itself, and autograd's own threads
+            # make a double backward's nodes, so a node counts as no older than its inputs.
+            own = -1 if is_leaf(node) else sequence_nr(node)
             self.age[node] = max(own, max((self.age[child] for child in children), default=-1))
         self.mask = _union(self.reach[root] for root in self.roots)
-        self.spine = self._spine()
-        """The nodes that the loss is a weighted sum of."""
+        self.loss_sum = loss_sum(self.roots)
 
     def describe(self, site: Site) -> GraphSummary:
         owners = {owner.opt: owner.mask for owner in self.registry.owners.values() if owner.mask & self.mask}
@@ -79,7 +89,7 @@ class LossGraph:
             on_data=not self.weights.issuperset(self.roots),
             tapped=any(map(_is_tapped, self.edges)),
             made=next((self.site_of(root) for root in self.roots), None),
-            flat={cut: self.registry.params(mask) for cut, mask in self._flat(site).items()},
+            flat={stop: self.registry.params(mask) for stop, mask in self._flat(site).items()},
             work=self._work(owners) if few else {},
         )
 
@@ -91,20 +101,6 @@ class LossGraph:
         later = [n for n in self.edges if self.age[n] > self.age[node] and SITE in n.metadata]
         return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
 
-    def _spine(self) -> dict[Node, None]:
-        return self._descend(lambda node: is_linear(node) and not _weighs_elements(node))
-
-    def _descend(self, passes: Callable[[Node], bool]) -> dict[Node, None]:
-        """The roots, and what they lead to through nodes that pass, in an order that no address affects."""
-        found = dict.fromkeys(self.roots)
-        pending = list(found)
-        while pending:
-            node = pending.pop()
-            if passes(node):
-                pending += [child for child in self.edges[node] if child not in found]
-                found.update(dict.fromkeys(self.edges[node]))
-        return found
-
     def _weights_at(self, node: Node) -> int:
         """The parameters that this node applies to data."""
         if node in self.weights:
@@ -113,7 +109,9 @@ class LossGraph:
 
     def _scored(self) -> int:
         """The last layers whose output is itself the loss, as a critic's is in an actor's `-min(q1, q2).mean()`."""
-        return _union(map(self._weights_at, self._descend(lambda n: is_linear(n) or operation(n) in _MONOTONE)))
+        return _union(
+            map(self._weights_at, nodes_through(self.roots, lambda n: is_linear(n) or operation(n) in _MONOTONE))
+        )
 
     def _runs_on_others(self, weights: int, source: int) -> bool:
         """These weights also get samples that `source` had no part in: in a call of their own, or in the same batch."""
@@ -121,20 +119,21 @@ class LossGraph:
             if not self.reach[node] & source:
                 if self.reach[node] & weights and node not in self.weights:
                     return True
-            # Private: the dimension along which the tensors were joined.
-            elif operation(node) == "Cat" and len(children) < len(node.next_functions) and node._saved_dim == 0:
+            elif operation(node) == "Cat" and len(children) < len(node.next_functions) and saved(node, "dim") == 0:
                 return True
         return False
 
     def _shares(self, site: Site) -> frozenset[Site]:
+        """The other backwards that have gone through these layers' forward."""
         layers = [node for node in self.edges if is_layer(node)]
         return frozenset(node.metadata.setdefault(_WALKED, site) for node in layers) - {site}
 
     def _meetings(self, owners: dict[Opt, int]) -> set[frozenset[Opt]]:
+        """Pairs of optimizers whose networks' outputs meet inside one term, as two towers' do."""
         found = set()
         for node, children in self.edges.items():
             outputs = [self.reach[child] for child in children if child not in self.weights]
-            if len(outputs) == 2 and not (node in self.spine and is_linear(node)):
+            if len(outputs) == 2 and not (node in self.loss_sum and is_linear(node)):
                 sides = [{opt for opt, mask in owners.items() if mask & output} for output in outputs]
                 found |= {frozenset({a, b}) for a in sides[0] - sides[1] for b in sides[1] - sides[0]}
         return found
@@ -143,17 +142,20 @@ class LossGraph:
         """For two optimizers, the second's weights that are applied to what the first's alone have computed."""
         found: dict[tuple[Opt, Opt], int] = defaultdict(int)
         for node, children in self.edges.items():
-            if len(children) > 1 and node not in self.weights and operation(node) not in SUMS:
-                weights = _union(self.reach[child] for child in children if child in self.weights)
-                data = _union(self.reach[child] for child in children if child not in self.weights)
-                for second, held in owners.items():
-                    for first, mask in owners.items() if held & weights else ():
-                        if mask & data & ~held and (not mask & weights or not held & ~mask):
-                            found[first, second] |= held & weights
+            if len(children) < 2 or node in self.weights or operation(node) in SUMS:
+                continue
+            weights = self._weights_at(node)
+            data = _union(self.reach[child] for child in children if child not in self.weights)
+            for second in [opt for opt, held in owners.items() if held & weights]:
+                held = owners[second]
+                for first, mask in owners.items():
+                    if mask & data & ~held and (not mask & weights or not held & ~mask):
+                        found[first, second] |= held & weights
         return found
 
     def _solo(self, owned: int) -> int:
-        terms = (node for node in self.spine if not is_linear(node) and node not in self.weights)
+        """Parameters of no optimizer that have a term to themselves."""
+        terms = (node for node in self.loss_sum if not is_linear(node) and node not in self.weights)
         return _union(self.reach[node] for node in terms if not self.reach[node] & (owned | INPUT | HIDDEN))
 
     def _targets(self, owned: int) -> int:
@@ -163,10 +165,10 @@ class LossGraph:
         which order it takes them, does not matter.
         """
         found = 0
-        for node in self._descend(_is_comparing):
+        for node in nodes_through(self.roots, _is_comparing):
             sides = [self.reach[child] for child in self.edges[node] if child not in self.weights]
             if len(sides) == 2 and _is_comparing(node) and operation(node) not in ("Add", "Cat", "Stack"):
-                if node in self.spine and is_linear(node):  # two terms, and no comparison
+                if node in self.loss_sum and is_linear(node):  # two terms, and no comparison
                     continue
                 for side, other in (sides, sides[::-1]):
                     if other & owned & ~side and not side & owned & ~other:
@@ -174,13 +176,14 @@ class LossGraph:
         return found
 
     def _flat(self, site: Site) -> dict[StopGradient, int]:
+        """Parameters that are reached only through a rounding, by where it is."""
         flat = [node for node in self.edges if operation(node) in _FLAT]
         if not flat:
             return {}
         passed = 0
         for node in inputs_first(self.roots, lambda node: operation(node) in _FLAT):
             passed |= own_bits(node, self.registry)
-        blocked = [node for node in flat if self.reach[node] & ~passed][:4]
+        blocked = [node for node in flat if self.reach[node] & ~passed][:_MOST_FLAT]
         return {StopGradient(operation(n).lower(), self.site_of(n) or site): self.reach[n] & ~passed for n in blocked}
 
     def _work(self, owners: dict[Opt, int]) -> dict[frozenset[Opt], float]:
@@ -198,13 +201,6 @@ def _union(masks: Iterable[int]) -> int:
     return reduce(or_, masks, 0)
 
 
-def _weighs_elements(node: Node) -> bool:
-    """As in p * (log p - log q), or by a weight of 0: what is inside is no longer a term of its own."""
-    if operation(node) not in ("Mul", "Div"):
-        return False
-    return any(factor.numel() != 1 or not factor.any() for factor in saved_tensors(node).values())
-
-
 def _is_comparing(node: Node) -> bool:
     """It may be a step of a distance between two outputs: it neither applies weights nor brings in labels."""
     name = operation(node)
@@ -216,8 +212,8 @@ def _is_comparing(node: Node) -> bool:
 
 
 def _is_tapped(node: Node) -> bool:
-    if is_leaf(node):  # Private: torch has no public way to ask whether a tensor has hooks.
-        return bool(node.variable._backward_hooks) and not isinstance(node.variable, nn.Parameter)
+    if is_leaf(node):
+        return bool(gradient_hooks(node.variable)) and not isinstance(node.variable, nn.Parameter)
     return operation(node) == "BackwardHookFunction" or TAPPED in node.metadata
 
 
@@ -226,12 +222,11 @@ def _multiplications(node: Node) -> float:
     name = operation(node)
     if name not in ("Addmm", "Mm", "Convolution"):
         return 0.0
-    # Private: nodes tell their shapes and arguments under these names only.
-    shape = node._input_metadata[0].shape
+    shape = output_shape(node)
     if name != "Convolution":
-        return float(math.prod(shape) * node._saved_mat2_sym_sizes[0])
+        return float(math.prod(shape) * saved(node, "mat2_sym_sizes")[0])
     weight = saved_tensors(node).get("weight")
     if weight is None or not shape[1]:
         return 0.0
-    spread = math.prod(node._saved_stride) if node._saved_transposed else 1
+    spread = math.prod(saved(node, "stride")) if saved(node, "transposed") else 1
     return float(math.prod(shape) * weight.numel() / shape[1] / spread)

@@ -1,31 +1,15 @@
 """Which parameters a node of autograd's graph leads to."""
 
-from collections.abc import Callable, Iterable
+from torch import Tensor, nn
 
-from torch import nn
-
-from gradtight._torch.nodes import Node, backward_code, function_of, input_nodes, is_leaf
+from gradtight._torch.nodes import Node, backward_code, function_of, inputs_first, is_leaf
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
 
 _REACH = "gradtight.reach"
 
 
-def inputs_first(roots: Iterable[Node], done: Callable[[Node], bool] = lambda _: False) -> dict[Node, list[Node]]:
-    """Each node with its edges, after all the nodes that those lead to. Graphs are too deep to recurse on."""
-    order: dict[Node, list[Node]] = {}
-    opened: dict[Node, list[Node]] = {}
-    pending = [root for root in roots if not done(root)]
-    while pending:
-        node = pending[-1]
-        if node in opened:
-            order.setdefault(pending.pop(), opened[node])
-        else:
-            children = opened[node] = input_nodes(node)
-            pending += [child for child in children if child not in opened and not done(child)]
-    return order
-
-
 def own_bits(node: Node, registry: Registry) -> int:
+    """What the node itself stands for, apart from its inputs."""
     if is_leaf(node):
         tensor = node.variable
         if leaf := registry.find(tensor):
@@ -36,8 +20,16 @@ def own_bits(node: Node, registry: Registry) -> int:
     return HIDDEN if function and backward_code(function) in registry.reentrant else 0
 
 
-def reach(root: Node, registry: Registry) -> int:
-    """Remembered on the nodes themselves, so that a forward with many cuts walks each node once."""
+def parameters_behind(tensor: Tensor, registry: Registry) -> int:
+    """Those that a gradient of this tensor would reach."""
+    if tensor.grad_fn:
+        return _reach(tensor.grad_fn, registry) & ~(INPUT | HIDDEN)
+    leaf = registry.find(tensor)
+    return leaf.bit if leaf else 0
+
+
+def _reach(root: Node, registry: Registry) -> int:
+    """Remembered on the nodes themselves, so that a forward with many stop-gradients walks each node once."""
     for node, children in inputs_first([root], _is_known).items():
         if not is_leaf(node):
             mask = own_bits(node, registry)

@@ -6,12 +6,13 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from gradtight._torch.autograd import next_sequence_nr
 from gradtight._torch.node_kinds import operation
 from gradtight._torch.nodes import Node, is_leaf, saved_tensors
 from gradtight.audit.events import GraphSummary, Opt, StaleWeights
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Leaf
-from gradtight.audit.observer.trace.graph import LossGraph, now
+from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import address
@@ -51,7 +52,7 @@ class StaleWeightsProbe(Probe):
         else:
             site = call_site()
             known = self._changes.get(site)
-            in_same_loop = known.leaves if known and known.age == now() else []
+            in_same_loop = known.leaves if known and known.age == next_sequence_nr() else []
             self._changed(site, [*in_same_loop, leaf], site)
 
     def backward_traced(self, call: BackwardCall, graph: LossGraph, described: GraphSummary) -> None:
@@ -61,7 +62,7 @@ class StaleWeightsProbe(Probe):
         if len(self._changes) >= _MOST_CHANGES:
             self._changes.clear()
         by = key if isinstance(key, Opt) else None
-        self._changes[key] = Change(leaves, site, by, now(), threading.get_ident())
+        self._changes[key] = Change(leaves, site, by, next_sequence_nr(), threading.get_ident())
 
 
 def find_stale(walk: LossGraph, changes: list[Change]) -> list[StaleWeights]:

@@ -6,37 +6,39 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar
+from gradtight._torch.nodes import Node, input_nodes, is_leaf, is_scalar, sequence_nr
 from gradtight.audit.events import StopGradient
 from gradtight.audit.observer.trace.numbers import Numbers
 from gradtight.probe.values import address
 
-_MOST_CUTS = 12
+# A recurrent state would otherwise collect the stop-gradients and nodes of its whole history.
+_MOST_STOPS = 12
 _MOST_SOURCES = 32
 
 
-class Behind(NamedTuple):
-    """What lies behind a cut: parameters, and the ages of the nodes just before it."""
+class Upstream(NamedTuple):
+    """What a stop-gradient cuts off: parameters, and the sequence numbers of the nodes just before it."""
 
     mask: int
     sources: frozenset[int] = frozenset()
 
 
-Flow = dict[StopGradient, Behind]
+Taint = dict[StopGradient, Upstream]
+"""The stop-gradients that a value has come through."""
 
 
-def merged(flows: Iterable[Flow]) -> Flow:
-    distinct = list({id(flow): flow for flow in flows if flow}.values())
+def merged(taints: Iterable[Taint]) -> Taint:
+    distinct = list({id(taint): taint for taint in taints if taint}.values())
     if len(distinct) == 1:
         return distinct[0]
-    total: Flow = {}
-    for flow in distinct:
-        for cut, behind in flow.items():
-            if (known := total.get(cut)) is not None:
-                sources = known.sources if len(known.sources) > _MOST_SOURCES else known.sources | behind.sources
-                total[cut] = Behind(known.mask | behind.mask, sources)
-            elif len(total) < _MOST_CUTS:
-                total[cut] = behind
+    total: Taint = {}
+    for taint in distinct:
+        for stop, upstream in taint.items():
+            if (known := total.get(stop)) is not None:
+                sources = known.sources if len(known.sources) > _MOST_SOURCES else known.sources | upstream.sources
+                total[stop] = Upstream(known.mask | upstream.mask, sources)
+            elif len(total) < _MOST_STOPS:
+                total[stop] = upstream
     return total
 
 
@@ -46,56 +48,56 @@ def sources_of(node: Node | None) -> frozenset[int]:
     for known in found:
         if len(found) < _MOST_SOURCES and is_scalar(known):
             found += [child for child in input_nodes(known) if is_scalar(child) and child not in found]
-    return frozenset(known._sequence_nr() for known in found if not is_leaf(known))
+    return frozenset(sequence_nr(known) for known in found if not is_leaf(known))
 
 
-class Flows:
-    """The flow of each tensor, held weakly and apart from it, so that nothing is pickled with a tensor."""
+class Taints:
+    """The taint of each tensor, held weakly and apart from it, so that nothing is pickled with a tensor."""
 
     def __init__(self) -> None:
-        self._flows: dict[int, tuple[weakref.ref[Tensor], Flow]] = {}
-        self._numbers = Numbers[Flow]()
-        self._arrays: Flow = {}
+        self._taints: dict[int, tuple[weakref.ref[Tensor], Taint]] = {}
+        self._numbers = Numbers[Taint]()
+        self._arrays: Taint = {}
         self.lent: set[int] = set()
         """Addresses of plain data that NumPy was given, which cannot be resized either."""
 
-    def of(self, tensor: object) -> Flow:
-        entry = self._flows.get(id(tensor))
+    def of(self, tensor: object) -> Taint:
+        entry = self._taints.get(id(tensor))
         return entry[1] if entry and entry[0]() is tensor else {}
 
-    def put(self, tensor: Tensor, flow: Flow) -> None:
+    def put(self, tensor: Tensor, taint: Taint) -> None:
         key = id(tensor)
-        if flow:
-            self._flows[key] = weakref.ref(tensor, lambda _: self._flows.pop(key, None)), flow
+        if taint:
+            self._taints[key] = weakref.ref(tensor, lambda _: self._taints.pop(key, None)), taint
         else:
-            self._flows.pop(key, None)
+            self._taints.pop(key, None)
 
-    def left_torch(self, value: object, cut: StopGradient, flow: Flow) -> None:
+    def left_torch(self, value: object, stop: StopGradient, taint: Taint) -> None:
         """A number or an array cannot be marked. It is known again by how it moves, or by its type."""
         if isinstance(value, float):
             # All that one line has let out so far, as in `sum(w.norm().item() for w in weights)`.
-            total, earlier = self._numbers.known.get(cut, (0.0, {}))
-            self._numbers.left(cut, total + value, merged([earlier, flow]))
-            self._numbers.left(self._numbers.key(cut), value, flow)
+            total, earlier = self._numbers.known.get(stop, (0.0, {}))
+            self._numbers.left(stop, total + value, merged([earlier, taint]))
+            self._numbers.left(self._numbers.key(stop), value, taint)
         elif type(value).__module__ == "numpy":
-            self._arrays = flow
+            self._arrays = taint
 
-    def of_array(self, tensor: Tensor) -> Flow:
+    def of_array(self, tensor: Tensor) -> Taint:
         """`from_numpy` passes no function mode, but its result's storage is borrowed, and so cannot be resized."""
         borrowed = self._arrays and not tensor.requires_grad and address(tensor) and tensor.is_floating_point()
         if not borrowed or tensor.untyped_storage().resizable() or address(tensor) in self.lent:
             return {}
         return self._arrays
 
-    def of_number(self, number: Any) -> Flow:
-        """The flow of a number that was computed from one which left torch, or from a sum of those."""
+    def of_number(self, number: Any) -> Taint:
+        """The taint of a number that was computed from one which left torch, or from a sum of those."""
         from_numpy = type(number).__module__ == "numpy" and hasattr(number, "dtype") and number.dtype.kind == "f"
         if from_numpy and number.size != 1:
             return self._arrays
         if not (from_numpy or isinstance(number, float)) or not (self._numbers.known or self._arrays):
             return {}
-        if flow := self._numbers.carried_by(number.item() if from_numpy else number):
-            return flow
+        if taint := self._numbers.carried_by(number.item() if from_numpy else number):
+            return taint
         return self._arrays if from_numpy else {}
 
     def forget_numbers(self) -> None:
@@ -106,13 +108,13 @@ class Flows:
     def expire(self, mask: int) -> None:
         """After a step, a value from the old weights is a constant by right, as PPO's old policy is."""
         self._arrays = {}
-        for flow in {id(flow): flow for _, flow in list(self._flows.values())}.values():
-            for cut, behind in list(flow.items()):
-                if behind.mask & mask:
-                    flow[cut] = behind._replace(mask=behind.mask & ~mask)
-                    if not flow[cut].mask:
-                        del flow[cut]
+        for taint in {id(taint): taint for _, taint in list(self._taints.values())}.values():
+            for stop, upstream in list(taint.items()):
+                if upstream.mask & mask:
+                    taint[stop] = upstream._replace(mask=upstream.mask & ~mask)
+                    if not taint[stop].mask:
+                        del taint[stop]
 
     def clear(self) -> None:
-        self._flows.clear()
+        self._taints.clear()
         self.forget_numbers()

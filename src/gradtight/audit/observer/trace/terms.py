@@ -1,15 +1,22 @@
-"""The addends of a loss that were computed from behind a cut."""
+"""The addends of a loss that were computed from behind a stop-gradient."""
 
+from numbers import Real
 from typing import NamedTuple
 
-from gradtight._torch.nodes import Node, is_leaf, is_scalar
+from torch import Tensor
+
+from gradtight._torch.nodes import Node, inputs_first, is_leaf, is_scalar, sequence_nr
 from gradtight.audit.events import Params, StopGradient, Term
+from gradtight.audit.observer.probe import Operation
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
-from gradtight.audit.observer.trace.graph import LossGraph
-from gradtight.audit.observer.trace.reach import inputs_first
-from gradtight.audit.observer.trace.taint import Flow
-from gradtight.probe.nodes import OPERANDS, SITE
+from gradtight.audit.observer.trace.graph import SITE, LossGraph
+from gradtight.audit.observer.trace.taint import Taint, Taints
 from gradtight.probe.sites import Site
+
+OPERANDS = "gradtight.operands"
+"""The key under which a sum's node keeps its `Operand`s."""
+ADDS = frozenset({"add", "add_", "__add__", "__radd__", "__iadd__", "stack"})
+SUBTRACTS = frozenset({"sub", "sub_", "__sub__", "__rsub__", "__isub__", "rsub", "subtract"})
 
 
 class Operand(NamedTuple):
@@ -17,54 +24,76 @@ class Operand(NamedTuple):
 
     age: int | None
     """Of its node; None without one."""
-    flow: Flow
+    taint: Taint
     value: float | None
     """None unless it is a scalar."""
     per_sample: bool
     """Added as one number for each sample."""
 
 
-def find_sums(walk: LossGraph) -> frozenset[Site]:
+def operands_of(operation: Operation, taints: Taints) -> list[Operand]:
+    """A sum's node does not keep its sides, and knows nothing of those without a gradient."""
+    name, args, _, _, (result, *_) = operation
+    sides = list(args[0] if name == "stack" and args else args[:2])
+    operands = []
+    for side in sides:
+        if isinstance(side, Tensor):
+            node: Node = side.grad_fn
+            value = float(side.detach().real) if side.numel() == 1 else None
+            if side is result:  # added in place: what it was is one step back
+                node = node.next_functions[0][0]
+                if value is not None and len(sides) > 1:
+                    other = float(sides[1].detach() if isinstance(sides[1], Tensor) else sides[1])
+                    value += -other if name in ADDS else other
+            per_sample = name in ADDS and side.ndim > 0 and side.numel() == len(side)
+            operands.append(Operand(sequence_nr(node) if node else None, dict(taints.of(side)), value, per_sample))
+        elif isinstance(side, Real):
+            operands.append(Operand(None, taints.of_number(side), float(side), False))
+    return operands
+
+
+def find_sums(graph: LossGraph) -> frozenset[Site]:
     """Where the loss's terms were added up, leaving out sums with a 0 that stands in for an absent term."""
-    sums = [(node.metadata[SITE], node.metadata[OPERANDS]) for node in walk.spine if _is_sum(node)]
+    sums = [(node.metadata[SITE], node.metadata[OPERANDS]) for node in graph.loss_sum if _is_sum(node)]
     absent = {site for site, sides in sums if any(side.age is None and side.value == 0 for side in sides[1:])}
     return frozenset(site for site, _ in sums) - absent
 
 
-def find_terms(walk: LossGraph) -> list[Term]:
-    operands = [(n.metadata[SITE], side) for n in walk.spine if _is_sum(n) for side in n.metadata[OPERANDS]]
-    if not any(operand.flow for _, operand in operands):
+def find_terms(graph: LossGraph) -> list[Term]:
+    operands = [(n.metadata[SITE], side) for n in graph.loss_sum if _is_sum(n) for side in n.metadata[OPERANDS]]
+    if not any(operand.taint for _, operand in operands):
         return []
-    by_age = {node._sequence_nr(): node for node in walk.spine}
+    by_age = {sequence_nr(node): node for node in graph.loss_sum}
     wholes: set[Node] = set()  # sums of terms, which are judged by their parts
-    for node, children in walk.edges.items():
-        if node in walk.spine and (_is_sum(node) or not wholes.isdisjoint(children)):
+    for node, children in graph.edges.items():
+        if node in graph.loss_sum and (_is_sum(node) or not wholes.isdisjoint(children)):
             wholes.add(node)
-    surrogates = _surrogates(walk, operands)
+    surrogates = _surrogates(graph, operands)
     live_values = [operand.value for _, operand in operands if operand.age is not None and operand.value]
     terms = []
     for site, operand in operands:
         node = by_age.get(operand.age)
-        mask = walk.reach[node] if node else 0
-        if not operand.flow or operand.value == 0 or node in wholes or mask & HIDDEN:
+        mask = graph.reach[node] if node else 0
+        if not operand.taint or operand.value == 0 or node in wholes or mask & HIDDEN:
             continue
+        # Its gradient goes to an input, from which the program may hand it on.
         open_ended = bool(mask & INPUT) and not all(map(is_scalar, inputs_first([node])))
         if open_ended and mask != INPUT:
             continue
         if mask or site not in surrogates:
             ratios = tuple(operand.value / value for value in live_values) if operand.value and not mask else ()
             doubtful = operand.value is None and not operand.per_sample
-            dead = behind(operand.flow, walk.registry, trainable=True)
-            terms.append(Term(site, walk.registry.params(mask), dead, doubtful, open_ended, ratios))
+            dead = stopped_parameters(operand.taint, graph.registry, trainable=True)
+            terms.append(Term(site, graph.registry.params(mask), dead, doubtful, open_ended, ratios))
     return terms
 
 
-def behind(flow: Flow, registry: Registry, trainable: bool = False) -> dict[StopGradient, Params]:
+def stopped_parameters(taint: Taint, registry: Registry, trainable: bool = False) -> dict[StopGradient, Params]:
     found = {}
-    for cut, (mask, _) in flow.items():
+    for stop, (mask, _) in taint.items():
         leaves = registry.leaves_in(mask)
         if params := [s.param for s in leaves if not trainable or getattr(s.tensor(), "requires_grad", False)]:
-            found[cut] = frozenset(params)
+            found[stop] = frozenset(params)
     return found
 
 
@@ -72,11 +101,11 @@ def _is_sum(node: Node) -> bool:
     return not is_leaf(node) and OPERANDS in node.metadata
 
 
-def _surrogates(walk: LossGraph, operands: list[tuple[Site, Operand]]) -> set[Site]:
+def _surrogates(graph: LossGraph, operands: list[tuple[Site, Operand]]) -> set[Site]:
     """Sums that swap a live term's value for another and keep its gradient: `s - s.detach() + hard`."""
-    own = {node._sequence_nr() for node in walk.edges if node in walk.spine or is_scalar(node)}
+    own = {sequence_nr(node) for node in graph.edges if node in graph.loss_sum or is_scalar(node)}
     return {
         site
         for site, operand in operands
-        if (operand.age is None or operand.value == 0) and any(sources & own for _, sources in operand.flow.values())
+        if (operand.age is None or operand.value == 0) and any(sources & own for _, sources in operand.taint.values())
     }
