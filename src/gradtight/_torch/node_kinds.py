@@ -19,7 +19,8 @@ MATRIX_PRODUCTS = frozenset({"Mm", "Addmm", "Bmm", "Baddbmm", "Addbmm", "Linear"
 
 # Patterns, since each backend has its own nodes, such as CudnnBatchNorm and MkldnnRnnLayer.
 _LAYER = re.compile(
-    r"Mm|Bmm|[Aa]ddb?mm|(?<!Upsample)(Linear|Trilinear)|Conv|Embedding|(Batch|Layer|Group|Rms|RMS)Norm|Rnn|Lstm|Gru"
+    r"M[Mm]|Gru|(?<!Upsample)(Linear|Trilinear)"  # by case, against Lgamma and UpsampleBilinear2D
+    r"|(?i:bmm|addmm|gemm|conv|embedding|(batch|layer|group|rms)norm|rnn|lstm)"
 )
 _LOOKUP = re.compile(r"(Unsafe)?(Masked)?Index|Gather|NllLoss")
 _REGIONS = ("Compiled", "Checkpoint")
