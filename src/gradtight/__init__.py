@@ -12,9 +12,8 @@ if TYPE_CHECKING:
     from gradtight.training.engine.ema import EMA
     from gradtight.training.engine.phase import Phase
     from gradtight.training.fit.engine import Engine
-    from gradtight.training.updater.core import Update
     from gradtight.training.updater.loss import Loss
-    from gradtight.training.updater.updater import Updater, minimize
+    from gradtight.training.updater.updater import Update, Updater, minimize
 
 __all__ = [
     "EMA",
@@ -38,7 +37,7 @@ _MODULES = {
     "Engine": "training.fit.engine",
     "Loss": "training.updater.loss",
     "Phase": "training.engine.phase",
-    "Update": "training.updater.core",
+    "Update": "training.updater.updater",
     "Updater": "training.updater.updater",
     "gather": "training.distributed.gather",
     "minimize": "training.updater.updater",

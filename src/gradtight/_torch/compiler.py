@@ -6,6 +6,8 @@ The public `torch.compiler.disable` imports the compiler, which takes seconds, b
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from gradtight._torch.check import alias, require
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,3 +27,9 @@ def uncompiled(function: Function, *, callees_too: bool = False) -> Function:
         strategy = _frames._FrameExecStrategy(actions.SKIP, actions.SKIP if callees_too else actions.DEFAULT)
         _frames.set_code_exec_strategy(function.__code__, strategy)
     return function
+
+
+def make_compiled_modules_notice_freezing() -> None:
+    """Before 2.13, torch.compile keeps using a graph that it made for frozen parameters after they have thawed."""
+    if torch.__version__ < "2.13":
+        torch._dynamo.config.skip_tensor_guards_with_matching_dict_tags = False

@@ -1,6 +1,11 @@
-"""Arithmetic on gradients, in place."""
+"""Gradients by parameter: arithmetic on them in place, and lending them to `.grad`."""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
 
 from gradtight.training.autograd.backward import Gradients
+from gradtight.training.dtensors import mesh_of
 
 
 def add_into(sums: Gradients, grads: Gradients) -> None:
@@ -22,3 +27,32 @@ def multiply(grads: Gradients, factor: float) -> Gradients:
         for grad in grads.values():
             grad.mul_(factor)
     return grads
+
+
+def by_placement(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
+    """In lists that one `_foreach` operation can take: of one device, and of one mesh or none."""
+    groups: dict[object, list[Tensor]] = {}
+    for tensor in tensors:
+        groups.setdefault((mesh_of(tensor), tensor.device), []).append(tensor)
+    return list(groups.values())
+
+
+def install(parameters: Sequence[Tensor], grads: Gradients) -> None:
+    """Put these gradients, and nothing else, in the parameters' `.grad`."""
+    for parameter in parameters:
+        parameter.grad = grads.get(parameter)
+
+
+class Installed:
+    """Inside a `with` block the gradients are installed, and afterwards each `.grad` is what it was."""
+
+    def __init__(self, parameters: Sequence[Tensor], grads: Gradients) -> None:
+        self._parameters, self._grads = parameters, grads
+        self._before = [parameter.grad for parameter in parameters]
+
+    def __enter__(self) -> None:
+        install(self._parameters, self._grads)
+
+    def __exit__(self, *_: object) -> None:
+        for parameter, grad in zip(self._parameters, self._before, strict=True):
+            parameter.grad = grad

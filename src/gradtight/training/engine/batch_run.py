@@ -1,106 +1,91 @@
-"""One batch on its way through an Engine's phases."""
+"""One batch on its way through an Engine's phases: the forward, each loss and its backward."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from gradtight._torch.pytree import copy_containers
+from gradtight._torch.autograd import next_sequence_nr
 from gradtight.errors import GradtightError
-from gradtight.training.autograd.steps import now
-from gradtight.training.engine.closure import Closure
-from gradtight.training.engine.frozen import Frozen, thawing_on_error
+from gradtight.training.engine.freezing import Frozen
 from gradtight.training.engine.microbatches.buffers import PartBuffers
 from gradtight.training.engine.microbatches.cutting import Parts
 from gradtight.training.engine.microbatches.kept import Kept
 from gradtight.training.engine.microbatches.stashes import Stashes
 from gradtight.training.engine.phase import Phase
-from gradtight.training.engine.precision import Precision, autocast, widened
+from gradtight.training.engine.precision import widened
 from gradtight.training.engine.setup import Setup
-from gradtight.training.engine.shared import SharedForward
-from gradtight.training.updater.accumulator import Lone, Tally
-from gradtight.training.updater.core import Core, Update
-from gradtight.training.updater.stepper import Notify
+from gradtight.training.engine.shared_forward import SharedForward
+from gradtight.training.updater.accumulator import Accumulator
+from gradtight.training.updater.updater import Updater
 
 
 class BatchRun:
-    def __init__(self, setup: Setup, parts: Parts, phases: Sequence[Phase]) -> None:
-        self._setup, self._parts = setup, parts
-        self._kept = Kept(has_microbatches=len(parts.batches) > 1)
-        self._phases, self._position = phases, 0
-        self._to_come: list[Core] = []
-        self._is_whole = len(parts.batches) == 1 and parts.size > 0
-        self._sharers = [phase.updater._core for phase in phases if phase.forward == "shared"]
-        self._sharers_so_far = list(accumulate(phase.forward == "shared" for phase in phases))
-        self._shared = self._forward_for(self._sharers, setup.precision)
-        self._has_run_shared = False
+    """Computes the gradients of the phases that are `due`, one after the other. It steps nothing."""
+
+    def __init__(self, setup: Setup, parts: Parts, due: Sequence[Phase]) -> None:
+        self._setup, self._parts, self._due = setup, parts, due
+        self._has_microbatches = len(parts.batches) > 1
+        self._kept = Kept(has_microbatches=self._has_microbatches)
+        sharers = {position: phase.updater for position, phase in enumerate(due) if phase.forward == "shared"}
+        has_forward = setup.forward is not None
+        self._shared = SharedForward(setup, parts.batches, sharers, setup.precision) if has_forward else None
+        self._position = 0  # of the phase whose turn it is
+        self._forward = self._shared  # the one that this phase sees
         self._buffers: PartBuffers | None = None  # during a pass over microbatches
-        if len(parts.batches) > 1:
+        if self._has_microbatches:
             self._stashes = Stashes(parts.sizes)
             setup.find_unnamed_networks()
 
-    def run(self, position: int, notify: Notify | None) -> Update | None:
-        """Take the gradient of the phase at this position over all parts, and step. None if its loss skips it."""
-        phase, self._position = self._phases[position], position
-        core, sharers = phase.updater._core, self._sharers[self._sharers_so_far[position] :]
-        if self._setup.freezes:
-            self._to_come = [each.updater._core for each in self._phases[position + 1 :]]
-        forward, users_after = self._shared, sharers
-        if phase.forward == "fresh":
-            if self._shared and sharers and not self._has_run_shared:
-                self._over_parts(self._shared.run, None)
-                self._has_run_shared = True
-            forward, users_after = self._forward_for([core], phase.precision or self._setup.precision), []
-        else:
-            self._has_run_shared = True
-        if self._is_whole and not notify and not core.stepper.takes_closure and (lone := core.lone()):
-            has_loss = self._add_part(lone, 0, phase, forward, users_after)
-            update = core.step_on(lone.grads, lone.figures) if has_loss else None
-        else:
-            tally = self._tally(phase, forward, users_after)
-            if self._shared and sharers:
-                self._shared.before_step(core, sharers)
-            update = self._step(phase, forward, tally, notify) if tally else None
-        core.stepper.mend_buffers(True if update is None else update.loss)
-        if update and update.stepped and self._shared and sharers:
-            self._shared.changed |= core.stepper.record.changed
-        return update
+    def accumulate(self, position: int, call: Accumulator) -> Accumulator | None:
+        """Fill `call` with the gradient of the phase at this position. None if its loss skips the phase."""
+        phase, shared = self._due[position], self._shared
+        self._position, self._forward = position, shared
+        if shared and phase.forward == "fresh":
+            if shared.is_used_after(position) and not shared.has_run():  # it must see the weights before this step
+                self._for_each_part(shared.run, None)
+            precision = phase.precision or self._setup.precision
+            self._forward = SharedForward(self._setup, self._parts.batches, {position: phase.updater}, precision)
+        has_loss = self._accumulate_parts(call)
+        if shared and self._has_microbatches:
+            shared.save_for_replays(position, call)
+        return call if has_loss else None
 
-    def _step(self, phase: Phase, forward: SharedForward | None, tally: Tally, notify: Notify | None) -> Update:
-        core = phase.updater._core
-        core.add_to_window(tally, self._parts.size, weighted=False)
-        if not (core.needs_closure or core.stepper.takes_closure):
-            return core.step_if_full(notify)
-        evaluate = partial(self._tally_again, phase, forward)
-        return core.step_if_full(notify, Closure(core, tally, self._parts.size, evaluate))
+    def accumulate_again(self) -> Accumulator:
+        """For a closure: the same phase, at weights that its optimizer has moved in the middle of its step."""
+        phase = self._due[self._position]
+        torch.clear_autocast_cache()
+        if self._forward:
+            self._forward.note_changed(phase.updater.parallel.leaves())
+        call = phase.updater.plan(samples=self._parts.size)
+        if not self._accumulate_parts(call):
+            raise GradtightError(f"The loss of phase {phase.name!r} returned None in the middle of a step.")
+        return call
 
-    def _tally(self, phase: Phase, forward: SharedForward | None, later: Sequence[Core]) -> Tally | None:
-        tally, has_loss = phase.updater._core.tally(), True
+    def note_changed(self, weights: Sequence[Tensor]) -> None:
+        """A step has changed these, so a later phase cannot use a graph that passes through them."""
+        if self._shared:
+            self._shared.note_changed(weights)
 
-        def add(index: int) -> None:
+    def _accumulate_parts(self, call: Accumulator) -> bool:
+        has_loss = True
+
+        def accumulate(index: int) -> None:
             nonlocal has_loss
             if has_loss:
-                has_loss = self._add_part(tally, index, phase, forward, later)
-            elif forward and later:  # they need all of its parts
-                forward.run(index)
+                has_loss = self._accumulate_part(index, call)
+            elif self._forward and self._forward.is_used_after(self._position):  # later phases need all of its parts
+                self._forward.run(index)
 
-        self._over_parts(add, phase.loss)
-        return tally if has_loss else None
+        self._for_each_part(accumulate, self._due[self._position].loss)
+        if has_loss:
+            call.finish()
+        return has_loss
 
-    def _tally_again(self, phase: Phase, forward: SharedForward | None) -> Tally:
-        """At weights that the optimizer has moved in the middle of its step."""
-        torch.clear_autocast_cache()
-        if forward is not None:
-            forward.changed.update(map(id, phase.updater._core.layout.leaves()))
-        if (tally := self._tally(phase, forward, [])) is None:
-            raise GradtightError(f"The loss of phase {phase.name!r} returned None in the middle of a step.")
-        return tally
-
-    def _over_parts(self, run: Callable[[int], None], loss: Callable[..., Any] | None) -> None:
+    def _for_each_part(self, run: Callable[[int], None], loss: Callable[..., Any] | None) -> None:
         """Run each part as if it were the batch: on the buffers before it, and on what earlier phases left for it."""
-        if len(self._parts.batches) == 1:
+        if not self._has_microbatches:
             run(0)
             return
         self._buffers = buffers = PartBuffers(self._setup, self._parts.sizes)
@@ -108,58 +93,47 @@ class BatchRun:
             self._stashes.put_back(index)
             with buffers.part(index):
                 run(index)
-            if self._position + 1 < len(self._phases):
+            if self._position + 1 < len(self._due):
                 self._stashes.note(index, (loss, self._setup.forward), buffers.networks)
         buffers.finish()
 
-    @thawing_on_error
-    def _add_part(
-        self, tally: Tally | Lone, index: int, phase: Phase, forward: SharedForward | None, later: Sequence[Core]
-    ) -> bool:
-        """A function of its own, so that a part's activations are gone before the next part's are made."""
-        setup, core, part_began = self._setup, phase.updater._core, now()
-        precision = phase.precision or setup.precision
-        arguments, others, retain = [self._parts.batches[index]], setup.others[core], False
-        if forward is not None:
-            outputs, in_graph, retain = forward.outputs_for(index, core, later, self._buffers)
-            is_foreign = precision != setup.precision and phase.forward == "shared"
-            arguments.append(widened(outputs) if is_foreign else outputs)
-            if in_graph:  # these stay as they were: a checkpoint must recompute what it computed
-                others = others - in_graph
-        # The networks in a generator's loss are its judges. Any other loss may run one for a later phase to use.
-        if forward is None or not forward.trains(index, core):
-            others = others.intersection(*(setup.others[each] for each in self._to_come))
-        with Frozen(others):
-            loss_began = now()
-            if (loss := setup.compute(phase.loss, arguments, precision)) is None:
-                return False
-            self._kept.check(loss, core, part_began)
-            if forward is not None:
-                self._kept.check_outputs(loss, core, (phase.name, index), forward.trains(index, core))
-                if not forward.trains(index, core):
-                    self._kept.note_cut(outputs, (phase.name, index))
-            for each in self._to_come:
-                if not others <= setup.others[each]:
-                    self._kept.note_frozen(each, phase.name, loss_began)
-            tally.add(loss, self._parts.fractions[index], retain_graph=retain)
-        if forward is not None and not retain:
-            forward.spend(index, core)
+    def _accumulate_part(self, index: int, call: Accumulator) -> bool:
+        """One forward, loss and backward. Its activations go with this frame, before the next part's are made."""
+        part_began = next_sequence_nr()
+        setup, forward, phase = self._setup, self._forward, self._due[self._position]
+        updater, precision = phase.updater, phase.precision or setup.precision
+        arguments, others = [self._parts.batches[index]], setup.others[updater]
+        trains_forward = retain_graph = False
+        if forward:
+            outputs, in_graph, retain_graph = forward.outputs_for(index, self._position, call, self._buffers)
+            trains_forward = forward.trains(index, updater)
+            arguments.append(outputs if precision == forward.precision else widened(outputs))
+            others = others - in_graph  # these stay as they were: a checkpoint must recompute what it computed
+        later = [each.updater for each in self._due[self._position + 1 :]] if others else []
+        if not trains_forward:
+            # A loss that does not train the forward may run a later phase's network, and keep the result for it.
+            others = others.intersection(*map(setup.others.__getitem__, later))
+        frozen = Frozen(others)
+        try:
+            with frozen:
+                loss_began = next_sequence_nr()
+                if (loss := setup.compute(phase.loss, arguments, precision)) is None:
+                    return False
+                self._kept.check(loss, updater, part_began)
+                if forward:
+                    self._kept.check_outputs(loss, updater, (phase.name, index), trains_forward)
+                    if not trains_forward:
+                        self._kept.note_cut(outputs, (phase.name, index))
+                self._note_frozen(others, later, loss_began)
+                call.accumulate(loss, self._parts.fractions[index], retain_graph=retain_graph)
+        except BaseException:
+            frozen.thaw()  # Ctrl-C may strike inside its own entry or exit, which `with` then leaves half done
+            raise
+        if forward and not retain_graph:
+            forward.note_freed(index, updater)
         return True
 
-    def _forward_for(self, users: Sequence[Core], precision: Precision) -> SharedForward | None:
-        setup, batches = self._setup, self._parts.batches
-        if (function := setup.forward) is None:
-            return None
-
-        as_given: dict[int, Any] = {}  # a forward may replace entries of its batch, and a replay must not see that
-
-        def forward(index: int) -> Any:
-            batch = batches[index]
-            if index in as_given:
-                batch = copy_containers(as_given[index])
-            elif len(batches) > 1:
-                as_given[index] = copy_containers(batch)
-            with autocast(precision, setup.device):
-                return function(batch)
-
-        return SharedForward(forward, len(batches), users, setup)
+    def _note_frozen(self, frozen: set[Tensor], later: Sequence[Updater], since: int) -> None:
+        for updater in later:
+            if not frozen <= self._setup.others[updater]:
+                self._kept.note_frozen(updater, self._due[self._position].name, since)

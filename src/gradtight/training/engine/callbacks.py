@@ -4,13 +4,14 @@ from pathlib import Path
 from typing import Any
 
 from gradtight.training.engine.phase import Phase
-from gradtight.training.updater.core import Update
+from gradtight.training.updater.updater import Update
 
 
 class Callback:
     """Override any of these, which are listed in the order of their calls, and pass it to `Engine(callbacks=...)`.
 
-    `engine` is the `gt.Engine` that makes the call. A callback that has `state_dict` and `load_state_dict` is checkpointed.
+    `engine` is the `gt.Engine` that makes the call.
+    A callback that has `state_dict` and `load_state_dict` is checkpointed.
     """
 
     def fit_start(self, engine: Any) -> None:

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from gradtight._torch.unwrapping import plain_names, reshard
 from gradtight.errors import GradtightError
 from gradtight.training.dtensors import sharded_like
 from gradtight.training.engine.callbacks import Callback
 from gradtight.training.engine.phase import Phase
+from gradtight.training.gradients import by_placement
 
 
 class EMA(Callback):
@@ -78,16 +80,16 @@ class EMA(Callback):
     def _start(self) -> None:
         self._parameters: dict[str, Tensor] = {}
         self._averages: dict[str, Tensor] = {}
-        self._take_stock()
+        self._match_parameters()
         self._started = True
 
     def _follow(self) -> None:
         """Layers may have been added, removed, replaced or resized since."""
         known = [(id(self._parameters[name]), average.shape) for name, average in self._averages.items()]
         if known != [(id(each), each.shape) for each in self.module.parameters() if not nn.parameter.is_lazy(each)]:
-            self._take_stock()
+            self._match_parameters()
 
-    def _take_stock(self) -> None:
+    def _match_parameters(self) -> None:
         reshard([self.module])
         parameters: dict[str, Tensor] = plain_names(self.module, dict(self.module.named_parameters()))
         if any(map(nn.parameter.is_lazy, parameters.values())):
@@ -110,9 +112,13 @@ class EMA(Callback):
         if self._applied:
             raise GradtightError("A step was taken on the averaged weights. Leave `ema.applied()` first.")
         self._started = True
-        for name in names:
-            average = self._averages[name]
-            average.lerp_(self._parameters[name].to(average.dtype), 1 - self.decay)
+        averages = {self._parameters[name]: self._averages[name] for name in names}
+        update = get_ema_multi_avg_fn(self.decay)
+        for group in by_placement(each for each, average in averages.items() if each.dtype == average.dtype):
+            update([averages[each] for each in group], group, None)
+        for each, average in averages.items():
+            if each.dtype != average.dtype:  # one at a time, so that there is never a wide copy of them all
+                update([average], [each.to(average.dtype)], None)
 
     @torch.no_grad()
     def _assign(self, values: dict[str, Tensor]) -> None:

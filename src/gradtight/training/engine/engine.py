@@ -1,14 +1,18 @@
-"""The phases of a training step, run in order over one forward."""
+"""The phases of a training step, run in order over one forward.
+
+`gt.Engine` is this class with `fit` added, in fit/engine.py, so that nothing here depends on the loop.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
-import torch
 from torch import nn
-from torch.amp.grad_scaler import GradScaler
+from torch.profiler import record_function
 
+from gradtight._torch.autograd import is_profiling
 from gradtight.errors import GradtightError
 from gradtight.training import options
 from gradtight.training.engine.batch_run import BatchRun
@@ -18,9 +22,7 @@ from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import Precision, autocast
 from gradtight.training.engine.setup import Setup
 from gradtight.training.updater import buffer_guard
-from gradtight.training.updater.core import Update
-from gradtight.training.updater.labels import is_profiling
-from gradtight.training.updater.updater import Updater
+from gradtight.training.updater.updater import Update, Updater
 
 
 class BaseEngine:
@@ -68,10 +70,10 @@ class BaseEngine:
         self.step_count = 0
         self.forward, self._split = forward, split
         self._setup: Setup | None = None
-        self._lists: dict[int, bool] = {}
-        self._was_declined = False  # a loss has returned None
+        self._lists: dict[int, bool] = {}  # what cutting has learned from earlier batches
+        self._has_lacked_a_loss = False  # a phase's loss has returned None
         for phase in self.phases:
-            _prepare(phase, precision)
+            phase.updater.prepare_for_phase(phase.start + phase.every - 1, "fp16" in (precision, phase.precision))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_setup": None}  # a copy works it out anew, for its own parameters
@@ -82,22 +84,22 @@ class BaseEngine:
         self.notify("batch_start", batch)
         buffer_guard.begin()
         due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
-        run = BatchRun(setup, cut(batch, self.microbatches, self._split, setup.group, self._lists), due)
+        parts = cut(batch, self.microbatches, self._split, setup.group, self._lists)
+        losses = BatchRun(setup, parts, due)
         updates = {}
         for position, phase in enumerate(due):
-            if phase.when is None or all(setup.group.all_gather(bool(phase.when(self.step_count)))):
-                notify = (lambda event, phase=phase: self.notify(event, phase)) if self.callbacks else None
-                if is_profiling():
-                    with torch.profiler.record_function(f"gradtight::{phase.name}"):
-                        update = run.run(position, notify)
-                else:
-                    update = run.run(position, notify)
-                if update is None:
-                    self._was_declined = True
-                else:
-                    updates[phase.name] = update
-                    if update.skipped:
-                        phase.updater._core.stepper.health.note_skipped_loss(update.loss)
+            if phase.when is not None and not all(setup.group.all_gather(bool(phase.when(self.step_count)))):
+                continue
+            updater = phase.updater
+            notify = partial(self._notify_of, phase) if self.callbacks else None
+            with record_function(f"gradtight::{phase.name}") if is_profiling() else nullcontext():
+                call = losses.accumulate(position, updater.plan(samples=parts.size))
+                outcome = updater.run(call, notify, losses.accumulate_again)
+            if call is None:
+                self._has_lacked_a_loss = True
+                continue
+            updates[phase.name] = updater.commit(outcome)
+            losses.note_changed(outcome.changed)
         self._move_batch_schedulers(updates)
         self.step_count += 1
         self.notify("batch_end", batch, updates)
@@ -107,26 +109,32 @@ class BaseEngine:
         """The Engine's precision, for validation and sampling."""
         return autocast(self.precision, self.phases[0].updater.parameters()[0].device)
 
+    # The rest is for `fit`, and no part of the public API.
+
+    def notify(self, event: str, *arguments: Any) -> None:
+        """Call the method of this name on each callback."""
+        for callback in self.callbacks:
+            getattr(callback, event)(self, *arguments)
+
     def refuse_if_untrained(self) -> None:
         """For the end of a run that was too short for an Updater to give up by itself."""
-        cores = [updater._core for updater in self.updaters.values()]
-        for core in cores:
-            if not core.updates:
-                core.stepper.health.refuse_if_all_skipped(self._current_setup().group)
-        if self._was_declined and not any(core.updates or core.window.calls for core in cores):
+        for updater in self.updaters.values():
+            if not updater.updates:
+                self._current_setup()
+                updater.refuse_if_all_skipped()
+        if self._has_lacked_a_loss and not any(updater.has_begun() for updater in self.updaters.values()):
             raise GradtightError("The Engine has trained nothing: every loss returned None, for every batch.")
 
     def _current_setup(self) -> Setup:
         if self._setup is None or not self._setup.is_current():
-            cores = [updater._core for updater in self.updaters.values()]
-            self._setup = Setup(cores, self.forward, self.precision, self.modules, self.state)
+            self._setup = Setup(list(self.updaters.values()), self.forward, self.precision, self.modules, self.state)
         return self._setup
 
-    def notify(self, event: str, *arguments: Any) -> None:
-        for callback in self.callbacks:
-            getattr(callback, event)(self, *arguments)
+    def _notify_of(self, phase: Phase, event: str) -> None:
+        self.notify(event, phase)
 
     def _move_batch_schedulers(self, updates: dict[str, Update]) -> None:
+        """Once a batch, even for an Updater that was not due, but not for one that skipped all of its steps."""
         by_batch = [updater for updater in self.updaters.values() if updater.scheduler_interval == "batch"]
         if not by_batch:
             return
@@ -145,7 +153,7 @@ def _updaters_by_name(phases: Sequence[Phase]) -> dict[str, Updater]:
     for phase in phases:
         if phase.updater in names and phase.updater.accumulate > 1:
             raise GradtightError(
-                f"Phase {phase.name!r} shares {phase.updater._core.owner}, which accumulates, so a window would mix "
+                f"Phase {phase.name!r} shares {phase.updater.owner}, which accumulates, so a window would mix "
                 "their losses. Add the terms in one phase, or use Engine(microbatches=k) in place of accumulate."
             )
         names.setdefault(phase.updater, phase.updater.name or phase.name)
@@ -154,13 +162,3 @@ def _updaters_by_name(phases: Sequence[Phase]) -> dict[str, Updater]:
         if count > 1:
             raise GradtightError(f"{count} {kind} are called {name!r}. Give each a name of its own.")
     return {name: updater for updater, name in names.items()}
-
-
-def _prepare(phase: Phase, precision: Precision) -> None:
-    core = phase.updater._core
-    if "fp16" in (precision, phase.precision) and core.host.scaler is None:
-        if core.needs_closure:
-            raise GradtightError(f'{core.owner} cannot skip a trial point that overflows. Use "bf16" or "32".')
-        core.host.adopt(GradScaler(core.parameters()[0].device.type))
-    # A parameter is not called unreached before every phase has had its turn.
-    core.stepper.health.patience += phase.start + phase.every - 1

@@ -11,11 +11,11 @@ from gradtight._torch.pytree import map_tensors
 Precision = Literal["32", "bf16", "fp16"]
 
 _HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-_AS_IT_IS = nullcontext()
+_NO_CONTEXT = nullcontext()
 
 
 def autocast(precision: Precision, device: torch.device) -> AbstractContextManager[Any]:
-    return _AS_IT_IS if precision == "32" else torch.autocast(device.type, _HALVES[precision])
+    return _NO_CONTEXT if precision == "32" else torch.autocast(device.type, _HALVES[precision])
 
 
 def widened(outputs: Any) -> Any:

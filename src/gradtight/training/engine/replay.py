@@ -1,31 +1,80 @@
 """Running a microbatch's forward again as it first ran."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradtight._torch.pytree import map_tensors, tensors_in
 from gradtight.errors import GradtightError
+from gradtight.training import calls
+from gradtight.training.buffers import modules_with_buffers
+from gradtight.training.engine.microbatches.buffers import ModuleState, PartBuffers
+from gradtight.training.engine.setup import Setup
+from gradtight.training.updater.buffer_guard import unseen_modules
+
+# How far a replay may be from the first run, as a share of its norm, for some kernels sum in no fixed order. In 16 bits
+# a few roundings come to more than that.
+TOLERANCE = 1e-4
+ROUNDINGS = 8
 
 
-@contextmanager
-def swapped(weights: dict[Tensor, Tensor]) -> Iterator[None]:
-    """The parameters have these values inside."""
-    present = {parameter: parameter.data for parameter in weights}
+class ReplayState:
+    """The buffers and the weights that a batch's first forwards saw."""
 
-    def install(values: dict[Tensor, Tensor]) -> None:
-        for parameter, value in values.items():
-            parameter.data = value
-        torch.clear_autocast_cache()
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._networks: set[nn.Module] = set()  # those that have run since the last `save_target_networks`
+        self._buffers: dict[nn.Module, ModuleState] = {}
+        self._weights: dict[Tensor, Tensor] = {}
 
-    install(weights)
-    try:
-        yield
-    finally:
-        install(present)
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Round a first forward: each network's buffers are saved as it is first called."""
+        self._save_buffers(unseen_modules())
+        with calls.watching(self._before_call):
+            yield
+
+    @contextmanager
+    def replaying(self, buffers: PartBuffers) -> Iterator[None]:
+        """Inside, the saved buffers and weights stand in for the present ones."""
+        present = {parameter: parameter.data for parameter in self._weights}
+        with buffers.replaying(self._buffers):
+            try:
+                _assign(self._weights)
+                yield
+            finally:
+                _assign(present)
+
+    def save_weights(self, weights: Iterable[Tensor]) -> None:
+        for weight in weights:
+            if weight not in self._weights:
+                self._weights[weight] = weight.detach().clone()
+
+    def save_target_networks(self) -> None:
+        """A callback may move a target network after a step.
+
+        Such a network is no larger than those that are trained. A larger one is a frozen teacher, and too dear to copy:
+        if that changes, `as_at_first` refuses.
+        """
+        if self._setup.has_shards:
+            return
+        trained = self._setup.trained
+        while self._networks:
+            weights = [each for each in self._networks.pop().parameters() if each not in trained]
+            if weights and _size(weights) <= _size(trained):
+                self.save_weights(weights)
+
+    def _before_call(self, network: nn.Module, *_: object) -> None:
+        self._networks.add(network)
+        self._save_buffers(modules_with_buffers(network))
+
+    def _save_buffers(self, modules: Iterable[nn.Module]) -> None:
+        for module in modules:
+            if module not in self._buffers:
+                self._buffers[module] = ModuleState(module)
 
 
 def as_at_first(replayed: Any, first: Any) -> Any:
@@ -41,22 +90,23 @@ def as_at_first(replayed: Any, first: Any) -> Any:
     return map_tensors(lambda again: next(chosen, again), replayed)
 
 
-def refuse_link(others: Sequence[Callable[[], Any]], _: Tensor) -> None:
-    """A hook for an output that others were made from, once they have all been cut from their graph."""
-    tensors = [reference() for reference in others]
-    if any(each is not None and each._use_count() > 1 for each in tensors):  # a graph holds it; no public name
-        raise GradtightError(
-            "This loss differentiates by one output of the forward and uses another that was made from it. With "
-            'microbatches that graph is gone after the first phase. Give this phase forward="fresh".'
-        )
-
-
 def _agree(again: Tensor, once: Tensor) -> bool:
     if again.shape != once.shape:
         return False
     if again.layout != torch.strided or torch.equal(again, once):
         return True
-    # The tolerance is for kernels that sum in no fixed order. Masked logits hold -Inf, and a bad batch NaN.
-    share, wide = max(1e-4, 8 * torch.finfo(once.dtype).eps), torch.promote_types(once.dtype, torch.float32)
+    share = max(TOLERANCE, ROUNDINGS * torch.finfo(once.dtype).eps)
+    wide = torch.promote_types(once.dtype, torch.float32)
+    # Masked logits hold -Inf, and a bad batch NaN.
     again, once = (each.detach().to(wide).nan_to_num(0, 0, 0) for each in (again, once))
     return not (again - once).norm() > share * once.norm()
+
+
+def _assign(values: dict[Tensor, Tensor]) -> None:
+    for parameter, value in values.items():
+        parameter.data = value
+    torch.clear_autocast_cache()
+
+
+def _size(weights: Iterable[Tensor]) -> int:
+    return sum(each.numel() for each in weights if not nn.parameter.is_lazy(each))

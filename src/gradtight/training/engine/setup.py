@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from gradtight._torch.compiler import make_compiled_modules_notice_freezing
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import networks_of
 from gradtight.training.distributed.parallel_plan import ParallelPlan
@@ -13,12 +14,10 @@ from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.distributed.skipping import on_all_or_none
 from gradtight.training.distributed.wrappers import Wrappers
 from gradtight.training.dtensors import is_shard
-from gradtight.training.engine.draws import Draws
-from gradtight.training.engine.frozen import make_compiled_modules_notice_freezing
 from gradtight.training.engine.precision import Precision, autocast
-from gradtight.training.rng import generators_of
+from gradtight.training.rng import Generators, generators_of
 from gradtight.training.updater import buffer_guard
-from gradtight.training.updater.core import Core
+from gradtight.training.updater.updater import Updater
 
 # Freezing all the others for each phase takes a time that grows with the square of their number. It only saves work,
 # and with more Updaters than this it would cost more than it saves.
@@ -26,34 +25,35 @@ MOST_UPDATERS_TO_FREEZE = 16
 
 
 class Setup:
+    """It holds until an optimizer is given other parameters."""
+
     def __init__(
         self,
-        cores: Sequence[Core],
+        updaters: Sequence[Updater],
         forward: Callable[[Any], Any] | None,
         precision: Precision,
         modules: Mapping[str, nn.Module],
         state: Mapping[str, Any],
     ) -> None:
         self.forward, self.precision = forward, precision
-        self._cores, self._modules, self._state = cores, modules, state
+        self._updaters, self._modules, self._state = updaters, modules, state
         self._knows_networks = False
         make_compiled_modules_notice_freezing()
         buffer_guard.expect(modules.values())
         wrappers = Wrappers()
-        self.layouts = [core.refresh_layout(wrappers) for core in cores]
-        self.device = self.layouts[0].parameters[0].device
-        self._draws = Draws(generators_of(state, self.device))
+        self._plans = [updater.refresh_parallel_plan(wrappers) for updater in updaters]
+        self.device = self._plans[0].parameters[0].device
         self.has_shards = bool(wrappers.sharded)
-        self.group = _one_group(self.layouts)
+        self.group = _one_group(self._plans)
         self._communicating = wrappers.communicating()
-        self.trained = {each for layout in self.layouts for each in layout.parameters}
-        self.freezes = len(cores) <= MOST_UPDATERS_TO_FREEZE
+        self.trained = {each for plan in self._plans for each in plan.parameters}
+        freezes = len(updaters) <= MOST_UPDATERS_TO_FREEZE
         # What can be frozen in each Updater's phases. FSDP2 settles at a module's first forward what is trainable.
-        plain = {each for each in self.trained if self.freezes and not is_shard(each)}
-        self.others = {core: plain.difference(core.layout.parameters) for core in cores}
+        plain = {each for each in self.trained if freezes and not is_shard(each)}
+        self.others = {updater: plain.difference(updater.parallel.parameters) for updater in updaters}
 
     def is_current(self) -> bool:
-        return [core.refresh_layout() for core in self._cores] == self.layouts
+        return [updater.refresh_parallel_plan() for updater in self._updaters] == self._plans
 
     def compute(self, loss: Callable[..., Any], arguments: Sequence[Any], precision: Precision) -> Any:
         """The loss in this precision, or None if it is None on any rank."""
@@ -62,11 +62,9 @@ class Setup:
                 return loss(*arguments)
             return on_all_or_none(partial(loss, *arguments), self.group, self._communicating)
 
-    def draws(self) -> Draws:
-        """For the generators as they are now: the user may replace one in the Engine's `state`."""
-        if self._state and (generators := generators_of(self._state, self.device)) != self._draws.generators:
-            self._draws = Draws(generators)
-        return self._draws
+    def generators(self) -> Generators:
+        """As they are now: the user may replace one in the Engine's `state`."""
+        return generators_of(self._state, self.device)
 
     def find_unnamed_networks(self) -> None:
         """A trained network may run by its other methods, unseen. The search is slow, so only microbatches ask."""
@@ -77,12 +75,12 @@ class Setup:
             buffer_guard.expect(networks_of(missing))
 
 
-def _one_group(layouts: Sequence[ParallelPlan]) -> RankGroup:
+def _one_group(plans: Sequence[ParallelPlan]) -> RankGroup:
     """The ranks of the wrapped networks, which an Updater with only loose parameters then joins."""
-    groups = [layout.group for layout in layouts if layout.group.size > 1]
+    groups = [plan.group for plan in plans if plan.group.size > 1]
     if len({tuple(group.ranks) for group in groups}) > 1:
         raise GradtightError("An Engine's networks must be on the same ranks. Give each set of ranks an Engine.")
-    for layout in layouts:
-        if groups and layout.group.size == 1:
-            layout.join(groups[0])
+    for plan in plans:
+        if groups and plan.group.size == 1:
+            plan.join(groups[0])
     return groups[0] if groups else RankGroup()

@@ -1,4 +1,4 @@
-"""The gradient that an Updater has gathered since its last step, kept out of everybody's reach."""
+"""The gradient that an Updater has gathered since its last step, kept apart from `.grad`."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,30 +8,45 @@ import torch
 from torch import Tensor
 
 from gradtight.training.autograd.backward import Gradients
-from gradtight.training.gradients import add_into
-from gradtight.training.updater.pools import Counts, Pool, Pools, pour
+from gradtight.training.distributed.parallel_plan import ParallelPlan
+from gradtight.training.gradients import add_into, multiply
+from gradtight.training.updater.accumulator import Accumulator
+from gradtight.training.updater.figures import Figures
+from gradtight.training.updater.pools import Counts, Pool, Pools, pour, settle
 
 State = dict[str, Any]
 
 
-class Window:
-    """`grads` and `pools` are this rank's weighted sum over `calls` calls, under a framework's loss scale `scale`."""
+class AccumulationBuffer:
+    """`grads` and `pools` are this rank's weighted sum over the `calls` calls of an open window."""
 
     def __init__(self) -> None:
         self.grads: Gradients = {}
         self.pools: Pools = {}
         self.calls = 0
         self.weight = 0.0
-        self.scale: Tensor | None = None
+        self.scale: Tensor | None = None  # a framework's loss scale, which the sums are under
+        self.figures: Figures | None = None  # of the latest call
 
-    def add(self, grads: Gradients, pools: Pools, weight: float, scale: Tensor | None) -> None:
+    def add(self, call: Accumulator, scale: Tensor | None) -> None:
+        """Take over a finished call's gradient, which is under a framework's loss `scale`."""
         if scale is not None:
-            self.rescale(scale)
-        add_into(self.grads, grads)
-        for key, pool in pools.items():
-            pour(self.pools, key, pool)
+            self._rescale(scale)
+        add_into(self.grads, multiply(call.grads, call.weight))
+        for key, pool in call.pools.items():
+            pour(self.pools, key, Pool(pool.counts.scaled(call.weight), pool.grads, pool.unit))
         self.calls += 1
-        self.weight += weight
+        self.weight += call.weight
+        self.figures = call.figures
+
+    def mean(self, window_size: int, parallel: ParallelPlan, scale: Tensor | None) -> Gradients:
+        """Over the calls and the ranks, under a framework's loss `scale`. It uses up the sums."""
+        if scale is not None:
+            self._rescale(scale)
+        grads = settle(self.grads, self.pools, self.weight, parallel.group, parallel.owner)
+        if not self.weight:
+            return {}
+        return multiply(parallel.reduce(grads), window_size / self.weight)  # each loss was divided by the size
 
     def so_far(self) -> Gradients:
         """For callbacks to look at, with each pool weighted as if its count were already whole."""
@@ -42,15 +57,6 @@ class Window:
         for grads in filled:
             add_into(sums, {parameter: grad.clone() for parameter, grad in grads.items()})
         return sums
-
-    def rescale(self, scale: Tensor | None) -> None:
-        """Follow a framework's one scaler, which another optimizer's step may have changed."""
-        if self.calls and self.scale is not None and scale is not None:
-            ratio = scale / self.scale
-            for grads in (self.grads, *(pool.grads for pool in self.pools.values())):
-                for grad in grads.values():
-                    grad.mul_(ratio.to(grad.device))
-        self.scale = scale
 
     def state_dict(self, parameters: Sequence[Tensor]) -> State:
         def saved(grads: Gradients) -> dict[Any, Tensor]:
@@ -74,6 +80,15 @@ class Window:
         self.scale = None if state["scale"] is None else torch.tensor(state["scale"], device=parameters[0].device)
         self.grads = loaded(state["grads"])
         self.pools = {key: Pool(pool.counts, loaded(pool.grads), pool.unit) for key, pool in _pools_in(state).items()}
+
+    def _rescale(self, scale: Tensor) -> None:
+        """Follow a framework's one scaler, which another optimizer's step may have changed."""
+        if self.calls and self.scale is not None:
+            ratio = scale / self.scale
+            for grads in (self.grads, *(pool.grads for pool in self.pools.values())):
+                for grad in grads.values():
+                    grad.mul_(ratio.to(grad.device))
+        self.scale = scale
 
 
 def mean_of_windows(states: Sequence[State]) -> State:

@@ -13,24 +13,30 @@ from gradtight.training.updater import buffer_guard
 
 NonFinite = Literal["skip", "raise", "ignore"]
 
+# A few bad batches in a row may pass. This many mean that the weights are broken, and the run only wastes its time.
 MOST_SKIPS_IN_A_ROW = 50
+# A branch that only some batches take, such as an expert or a rare label's head, needs a while to have its turn.
 UPDATES_BEFORE_UNREACHED_WARNING = 20
 
 
 class Health:
-    def __init__(self, owner: str, nonfinite: NonFinite) -> None:
-        self._owner, self._nonfinite = owner, nonfinite
-        self.skips = 0
-        self._skipped_loss: Tensor | None = None  # the latest
-        self._mended: list[str] = []  # the buffers that were put back since the last step
+    """The counts behind those warnings and errors."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self.skips = 0  # in a row
+        self.skipped_loss: Tensor | None = None  # the latest
+        self.mended: list[str] = []  # the buffers that were put back since the last step
+        self.patience = UPDATES_BEFORE_UNREACHED_WARNING  # the updates that are left until that warning
         self._steps_with_mending = 0
         self._knows_networks = False
-        self.patience = UPDATES_BEFORE_UNREACHED_WARNING
         self._reached: set[Tensor] = set()
 
-    def stepped(self, parameters: Sequence[Tensor], reached: Collection[Tensor]) -> None:
+    def note_step(self, parameters: Sequence[Tensor], reached: Collection[Tensor]) -> None:
         self.skips = 0
-        self._refuse_endless_mending()
+        self._steps_with_mending = self._steps_with_mending + 1 if self.mended else 0
+        if self.mended:
+            self._refuse_endless_mending()
         if not self.patience:
             return
         self._reached.update(reached)
@@ -43,18 +49,15 @@ class Health:
                 stacklevel=2,
             )
 
-    def mended(self, buffers: list[str]) -> None:
-        self._mended = buffers or self._mended
-
-    def skipped(self, loss_scale: float, parameters: Sequence[Tensor]) -> None:
-        """A gradient was not finite. Under a scale above 1 that is a scaler feeling its way, and not worth a word."""
-        self._mended = []
+    def note_overflow(self, parameters: Sequence[Tensor], loss_scale: float, nonfinite: NonFinite) -> None:
+        """A gradient was not finite. Under a scale above 1 that is a scaler finding its scale, which is no fault."""
+        self.mended = []
         self._refuse_unguarded_buffers(parameters)
-        if loss_scale > 1 or self._nonfinite == "ignore":
+        if loss_scale > 1 or nonfinite == "ignore":
             return
         self.skips += 1
         advice = "`gradtight audit` can name the operation that makes it."
-        if self._nonfinite == "raise":
+        if nonfinite == "raise":
             raise GradtightError(f"{self._owner} has a non-finite gradient (NaN or Inf), and has not stepped. {advice}")
         if self.skips >= MOST_SKIPS_IN_A_ROW:
             raise GradtightError(
@@ -66,12 +69,9 @@ class Health:
             stacklevel=2,
         )
 
-    def note_skipped_loss(self, loss: Tensor) -> None:
-        self._skipped_loss = loss
-
     def refuse_if_all_skipped(self, group: RankGroup) -> None:
         """At the end of a run with no step. A scaler that is still finding its scale will step if the run goes on."""
-        loss = self._skipped_loss
+        loss = self.skipped_loss
         if self.skips or any(group.all_gather(loss is not None and not loss.isfinite().item())):
             raise GradtightError(
                 f"{self._owner} has trained nothing: it skipped every step for a non-finite gradient (NaN or Inf). "
@@ -87,8 +87,7 @@ class Health:
 
     def _refuse_endless_mending(self) -> None:
         """Statistics that overflow in every step would stay as they began, however well the weights train."""
-        mended, self._mended = self._mended, []
-        self._steps_with_mending = self._steps_with_mending + 1 if mended else 0
+        mended, self.mended = self.mended, []
         if self._steps_with_mending >= MOST_SKIPS_IN_A_ROW:
             raise GradtightError(
                 f"{self._owner}: {mended[0]} has become NaN or Inf in {self._steps_with_mending} steps in a row and "

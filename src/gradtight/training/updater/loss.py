@@ -8,6 +8,7 @@ from operator import add
 import torch
 from torch import Tensor
 
+from gradtight._torch.tensors import base_of
 from gradtight.errors import GradtightError
 
 
@@ -29,7 +30,7 @@ AnyLoss = Tensor | Mapping[str, Tensor | float] | Loss
 
 
 def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Tensor], Mapping[str, Tensor | float]]:
-    """The terms as scalar tensors, the detached metrics, and the counts. A lone tensor is the term "loss"."""
+    """The terms as scalar tensors, the detached metrics, and the counts. A single tensor is the term "loss"."""
     if not isinstance(loss, Loss):
         return _terms(loss, owner), {}, {}
     terms = _terms(loss.terms, owner)
@@ -44,7 +45,7 @@ def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Te
 
 def value_of(tensor: Tensor) -> Tensor:
     """Detached, and a copy if it is a parameter, a buffer or a view of one, which a step would change."""
-    return tensor.detach() if tensor.grad_fn and tensor._base is None else tensor.detach().clone()
+    return tensor.detach() if tensor.grad_fn and base_of(tensor) is None else tensor.detach().clone()
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:

@@ -1,24 +1,73 @@
-"""One optimizer, stepping on the losses that it is handed and on nothing else."""
+"""One optimizer, stepping on the losses that it is handed and on nothing else.
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+Every loss takes the same way, whether `Updater.minimize`, `gt.minimize` or an Engine leads it:
+
+    accumulator = updater.plan()            # the host: the call's place in its window
+    accumulator.accumulate(loss)            # the device: a backward, once for each microbatch
+    accumulator.finish()
+    outcome = updater.run(accumulator)      # the device: reduce, unscale, check, clip, step
+    update = updater.commit(outcome)        # the host: counters, warnings, the scheduler
+"""
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
+from gradtight._torch.check import check_torch
 from gradtight._torch.pytree import map_tensors
 from gradtight.errors import GradtightError
 from gradtight.training import options
-from gradtight.training.autograd.backward import explain
-from gradtight.training.autograd.graph import Graph
-from gradtight.training.updater.adapters import host_of
-from gradtight.training.updater.core import Core, Interval, Update
-from gradtight.training.updater.health import NonFinite
-from gradtight.training.updater.loss import AnyLoss
-from gradtight.training.updater.stepper import Stepper
+from gradtight.training.autograd.backward import Gradients, explain
+from gradtight.training.autograd.graph import Graph, Node
+from gradtight.training.autograd.steps import StepRecord, note_driven, watch_plain_optimizers
+from gradtight.training.distributed.parallel_plan import ParallelPlan
+from gradtight.training.distributed.wrappers import Wrappers
+from gradtight.training.gradients import Installed
+from gradtight.training.updater import buffer_guard, clipping
+from gradtight.training.updater.accumulation_buffer import AccumulationBuffer
+from gradtight.training.updater.accumulator import Accumulator, CallPlan
+from gradtight.training.updater.adapters import adapter_for, scaling_adapter_for
+from gradtight.training.updater.closure import Closure, needs_closure, takes_closure
+from gradtight.training.updater.figures import Figures
+from gradtight.training.updater.health import Health, NonFinite
+from gradtight.training.updater.loss import AnyLoss, unpacked
+from gradtight.training.updater.stray_gradients import UPDATES_BETWEEN_CHECKS, StrayGradients
+
+Interval = Literal["update", "batch", "epoch", "plateau"]
+Notify = Callable[[str], None]  # takes the name of a Callback's method
+Evaluate = Callable[[], Accumulator]  # computes the call's gradient again, at the present weights
 
 STATE_FORMAT = 2  # format 1 lacks the window's pools and a framework's scaler, and is read as having neither
+
+
+@dataclass(slots=True)
+class Update:
+    """What one call did. Tensors are detached, on their device, and this rank's own.
+
+    While a window fills, `stepped` and `skipped` are both False and `grad_norm`, taken before clipping, is None.
+    """
+
+    stepped: bool
+    skipped: bool
+    loss: Tensor
+    terms: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+    grad_norm: Tensor | None
+
+
+class Outcome(NamedTuple):
+    """What `run` hands to `commit`."""
+
+    update: Update
+    changed: Sequence[Tensor] = ()  # the weights that were stepped, as the leaves of a graph
+    overflowed_at: float | None = None  # the loss scale, or 1, of a gradient that was not finite
 
 
 class Updater:
@@ -42,6 +91,8 @@ class Updater:
         nonfinite: on a NaN or Inf gradient "skip" with a warning, "raise", or "ignore" and never wait for the device.
     """
 
+    parallel: ParallelPlan  # from the first `refresh_parallel_plan` on
+
     def __init__(
         self,
         optimizer: torch.optim.Optimizer,
@@ -55,6 +106,7 @@ class Updater:
         scaler: GradScaler | None = None,
         nonfinite: NonFinite = "skip",
     ) -> None:
+        check_torch()
         owner = f"Updater({type(optimizer).__name__})" if name is None else f"Updater {name!r}"
         if not hasattr(optimizer, "param_groups"):
             raise GradtightError(f"An Updater takes one optimizer, and was given a {type(optimizer).__name__}.")
@@ -64,48 +116,48 @@ class Updater:
         options.check_choice(owner, "scheduler_interval", scheduler_interval, Interval)
         options.check_choice(owner, "nonfinite", nonfinite, NonFinite)
         options.check_scheduler(owner, scheduler, scheduler_interval, optimizer)
-        host = host_of(optimizer, owner)
+        self.name, self.owner = name, owner  # messages begin with the latter
+        self.accumulate, self.clip_norm, self.clip_value, self.nonfinite = accumulate, clip_norm, clip_value, nonfinite
+        self.scheduler, self.scheduler_interval = scheduler, scheduler_interval
+        self.updates = 0
+        self._adapter = adapter_for(optimizer, owner)
+        self._buffer = AccumulationBuffer()
+        self._health = Health(owner)
+        self._needs_closure = needs_closure(self.inner_optimizer)
+        self._takes_closure = self._needs_closure or (optimizer is self.inner_optimizer and takes_closure(optimizer))
         if scaler is not None:
-            host.adopt(scaler)
-        self.name, self.clip_norm, self.clip_value, self.nonfinite = name, clip_norm, clip_value, nonfinite
-        self._core = Core(Stepper(host, clip_norm, clip_value, nonfinite), accumulate, scheduler, scheduler_interval)
-        if self._core.needs_closure and (accumulate > 1 or clip_norm or clip_value):
+            self._adapter.take_scaler(scaler)
+        if self._needs_closure and (accumulate > 1 or clip_norm or clip_value):
             raise GradtightError(
                 f"{owner} evaluates its loss anew at each trial point, which rules out accumulate and clipping. "
                 "Leave them out; Engine(microbatches=k) saves the memory instead."
             )
+        self._begin_watching()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("parallel", "_record", "_strays")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy has other parameters, and may be in another process."""
+        vars(self).update(state)
+        self._begin_watching()
 
     @property
     def optimizer(self) -> Any:
-        return self._core.host.optimizer
+        return self._adapter.optimizer
 
     @property
     def inner_optimizer(self) -> Any:
-        return self._core.host.inner
-
-    @property
-    def updates(self) -> int:
-        return self._core.updates
+        """The optimizer without a framework's wrapper."""
+        return self._adapter.inner
 
     @property
     def scaler(self) -> GradScaler | None:
         """The scaler in use: this Updater's own, or its framework's."""
-        return self._core.host.scaler
-
-    @property
-    def scheduler(self) -> Any:
-        return self._core.scheduler
-
-    @property
-    def scheduler_interval(self) -> Interval:
-        return self._core.interval
-
-    @property
-    def accumulate(self) -> int:
-        return self._core.accumulate
+        return self._adapter.scaler
 
     def parameters(self) -> list[Tensor]:
-        return self._core.parameters()
+        return list(dict.fromkeys(each for group in self._adapter.inner.param_groups for each in group["params"]))
 
     def minimize(
         self, loss: AnyLoss | None, *, weight: float | Tensor | None = None, retain_graph: bool = False
@@ -117,78 +169,251 @@ class Updater:
         A loss of None skips the call, on all ranks if on one. Only the part of the graph that leads to this Updater's
         parameters is run and freed.
         """
-        share = None if weight is None else options.checked_weight(self._core.owner, weight)
-        return self._core.minimize(loss, share, retain_graph)
+        share = None if weight is None else options.checked_weight(self.owner, weight)
+        return _complete(self, _accumulate(self, loss, share, retain_graph))
 
     def flush(self) -> Update:
         """Step on a window that is only partly filled. With an empty one, do nothing."""
-        self._core.refresh_layout()
-        return self._core.step()
+        self.refresh_parallel_plan()
+        return self.commit(self._step(None, None))
 
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """`torch.autograd.grad`, computed under the loss scale and returned without it: for penalties in fp16."""
-        host, outputs = self._core.host, [outputs] if isinstance(outputs, Tensor) else outputs
-        scale = host.scale(outputs[0].device)
+        outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+        scale = self._adapter.scale(outputs[0].device)
         scaled = outputs if scale is None else [output * scale for output in outputs]
         try:
-            with host.differentiating():
+            with self._adapter.differentiating():
                 grads = torch.autograd.grad(scaled, inputs, *args, **kwargs)
         except RuntimeError as error:
-            if explained := explain(error, Graph(outputs), host.owner):
+            if explained := explain(error, Graph(outputs), self.owner):
                 raise explained from error
             raise
         return grads if scale is None else map_tensors(lambda grad: grad * scale.reciprocal(), grads)
 
     def step_scheduler(self, metric: float | None = None) -> None:
         """Move the scheduler once. Without `Engine.fit`, call it yourself for "epoch" and "plateau"."""
-        self._core.step_scheduler(*(() if metric is None else (metric,)))
+        if self.scheduler is None:
+            return
+        arguments = () if metric is None else (metric,)
+        if self.updates:
+            self.scheduler.step(*arguments)
+            return
+        with warnings.catch_warnings():  # the first window is still filling, which torch takes for a mistake
+            warnings.filterwarnings("ignore", r"Detected call of `lr_scheduler\.step\(\)` before")
+            self.scheduler.step(*arguments)
 
     def state_dict(self) -> dict[str, Any]:
         """The optimizer, the scheduler, the scaler, and this rank's open window."""
-        core = self._core
+        framework_scaler = self._adapter.framework_scaler
         return {
             "format": STATE_FORMAT,
-            "optimizer": core.host.inner.state_dict(),
-            **{name: None if part is None else part.state_dict() for name, part in self._helpers().items()},
-            "framework_scaler": self.scaler.state_dict() if self.scaler and core.host.borrows_scaler else None,
+            "optimizer": self.inner_optimizer.state_dict(),
+            **{name: None if helper is None else helper.state_dict() for name, helper in self._helpers().items()},
+            "framework_scaler": framework_scaler and framework_scaler.state_dict(),
             "accumulate": self.accumulate,
-            "updates": core.updates,
-            "skips": core.stepper.health.skips,
-            "window": core.window.state_dict(self.parameters()),
+            "updates": self.updates,
+            "skips": self._health.skips,
+            "window": self._buffer.state_dict(self.parameters()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        core = self._core
+        self._refuse_unfit_state(state)
+        self.inner_optimizer.load_state_dict(state["optimizer"])
+        for name, helper in self._helpers().items():
+            if helper is not None:
+                helper.load_state_dict(state[name])
+        if self._adapter.framework_scaler and state.get("framework_scaler"):
+            self._adapter.framework_scaler.load_state_dict(state["framework_scaler"])
+        self.updates, self._health.skips = state["updates"], state["skips"]
+        self._buffer.load_state_dict(state["window"], self.parameters())
+
+    # The rest is for gradtight's own loops, and no part of the public API.
+
+    def refresh_parallel_plan(self, wrappers: Wrappers | None = None) -> ParallelPlan:
+        """Worked out at first use, when the networks are sure to be wrapped, and again if parameters are added.
+
+        An Engine passes the `wrappers` that it has found, and itself says which ranks an unwrapped network is on.
+        """
+        ids = [id(each) for group in self._adapter.inner.param_groups for each in group["params"]]
+        if ids != self._parameter_ids:
+            if not self._parameter_ids:
+                self._adapter = scaling_adapter_for(self._adapter)
+            self.parallel = ParallelPlan(self.parameters(), self.owner, wrappers or Wrappers())
+            self._parameter_ids, self._record.trained = ids, self.parallel.leaves
+            self._norm_of = clipping.choose_norm(self.parallel.parameters, must_be_exact=self.clip_norm is not None)
+            if wrappers is None:
+                self.parallel.join_wrapped_ranks()
+        return self.parallel
+
+    def plan(self, weight: float | None = None, samples: int | None = None) -> Accumulator:
+        """Begin a call. A caller of `minimize` may give its `weight`; an Engine gives its number of `samples`."""
+        if self._needs_closure and samples is None:
+            raise GradtightError(
+                f"{self.owner} evaluates its loss several times a step, and a tensor cannot be evaluated again. "
+                "Put it in a gt.Phase of a gt.Engine."
+            )
+        if self._buffer.calls >= self.accumulate:  # an exception came between the last call and its step
+            self._buffer = AccumulationBuffer()
+        closes_window = self._buffer.calls + 1 == self.accumulate
+        plan = CallPlan(self.accumulate, closes_window, not self.updates, weight, samples)
+        return Accumulator(plan, self._adapter, self.parallel)
+
+    def run(self, call: Accumulator | None, notify: Notify | None = None, evaluate: Evaluate | None = None) -> Outcome:
+        """Add a call's gradient to the window, and step if that closes it. None is a call without a loss."""
+        if call is None:
+            outcome = Outcome(Update(False, True, *_no_figures(), None))
+        else:
+            self._buffer.add(call, self._framework_scale())
+            if notify:
+                with Installed(self.parallel.parameters, {} if self.parallel.is_sharded else self._buffer.so_far()):
+                    notify("after_backward")
+            if call.plan.closes_window:
+                closure = None
+                if evaluate and self._takes_closure:
+                    closure = Closure(call, partial(self._evaluate_again, evaluate))
+                outcome = self._step(notify, closure)
+            else:
+                outcome = Outcome(Update(False, False, *call.figures, None))
+        # A step checks the buffers with its gradient, but a callback or a closure may run a network after that.
+        if outcome.update.grad_norm is None or notify or self._takes_closure:
+            self._mend_buffers(outcome.update.loss)
+        return outcome
+
+    def commit(self, outcome: Outcome) -> Update:
+        """Count what `run` did, warn or raise where it went badly, and move the scheduler."""
+        update, parameters = outcome.update, self.parallel.parameters
+        if update.skipped:
+            self._health.skipped_loss = update.loss
+        if outcome.overflowed_at is not None:
+            self._health.note_overflow(parameters, outcome.overflowed_at, self.nonfinite)
+        if update.stepped:
+            self._health.note_step(parameters, outcome.changed)
+            self.updates += 1
+            if self.updates % UPDATES_BETWEEN_CHECKS == 0:
+                self._strays.check(parameters)
+            if self.scheduler_interval == "update":
+                self.step_scheduler()
+        return update
+
+    def prepare_for_phase(self, steps_to_wait: int, is_fp16: bool) -> None:
+        """For an Engine's phase. No parameter is called unreached before the phase has had its turn."""
+        if is_fp16 and self.scaler is None:
+            if self._needs_closure:
+                raise GradtightError(f'{self.owner} cannot skip a trial point that overflows. Use "bf16" or "32".')
+            self._adapter.take_scaler(GradScaler(self.parameters()[0].device.type))
+        self._health.patience += steps_to_wait
+
+    def has_begun(self) -> bool:
+        """Whether it has stepped, or holds a gradient to step on."""
+        return bool(self.updates or self._buffer.calls)
+
+    def refuse_if_all_skipped(self) -> None:
+        """For the end of a run with no step, which was too short for the Updater to give up by itself."""
+        self._health.refuse_if_all_skipped(self.parallel.group)
+
+    def _step(self, notify: Notify | None, closure: Closure | None) -> Outcome:
+        """Empty the window, and step on its mean over the calls and the ranks unless that is not finite."""
+        buffer, self._buffer = self._buffer, AccumulationBuffer()
+        figures = buffer.figures or _no_figures()
+        grads = buffer.mean(self.accumulate, self.parallel, self._framework_scale())
+        if not grads:
+            return Outcome(Update(False, buffer.calls > 0, *figures, None))
+        adapter, parameters = self._adapter, self.parallel.parameters
+        with Installed(parameters, grads):
+            scale_left = adapter.unscale(parameters)
+            norm, is_finite = self._check(parameters)
+            if scale_left is not None:
+                norm = norm / scale_left
+            update = Update(is_finite, not is_finite, *figures, norm)
+            if is_finite:
+                if self.clip_norm or self.clip_value:
+                    clipping.clip(parameters, self.clip_norm, self.clip_value, norm, scale_left)
+                if notify:
+                    notify("before_step")
+                if closure:
+                    closure.begin()
+                adapter.step(closure)
+                outcome = Outcome(update, self._mark_changed(grads))
+                if notify:
+                    notify("after_step")
+            else:
+                outcome = Outcome(update, overflowed_at=adapter.skip())
+            if notify:
+                notify("before_clear")
+        return outcome
+
+    def _check(self, parameters: Sequence[Tensor]) -> tuple[Tensor, bool]:
+        """The norm, and whether the gradient is finite. This is where a step waits for the device."""
+        grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
+        norm = self._norm_of(grads)
+        if not self._checks_finite():
+            return norm, True
+        norm, is_finite = clipping.checked_norm(grads, norm)
+        self._mend_buffers(not is_finite)
+        return norm, is_finite
+
+    def _checks_finite(self) -> bool:
+        return self.nonfinite != "ignore" or self._adapter.scaler is not None
+
+    def _mend_buffers(self, is_lost: bool | Tensor) -> None:
+        """A loss stands for whether it is not finite."""
+        if self._checks_finite() and (mended := buffer_guard.mend(is_lost)):
+            self._health.mended = mended
+
+    def _mark_changed(self, grads: Gradients) -> list[Tensor]:
+        """Make the graphs and the 16-bit copies of the old weights stale, before a callback can use them."""
+        changed = list(grads)
+        if self.parallel.is_sharded:
+            changed = [leaf for leaf, parameter in self.parallel.leaves().items() if parameter in grads]
+        self._record.note(changed)
+        # A fused optimizer leaves the versions as they were, which blinds torch's own check for stale graphs.
+        torch.autograd.graph.increment_version(changed)
+        torch.clear_autocast_cache()
+        return changed
+
+    def _evaluate_again(self, evaluate: Evaluate) -> Accumulator:
+        if self.accumulate > 1 or self.clip_norm or self.clip_value or self.scaler is not None:
+            raise GradtightError(
+                f"{self.owner} evaluates its loss anew in the middle of a step, which rules out accumulate, clipping "
+                "and fp16. Leave them out; Engine(microbatches=k) saves the memory instead."
+            )
+        return evaluate()
+
+    def _framework_scale(self) -> Tensor | None:
+        """A framework has one scaler for all optimizers, so its scale may change within a window."""
+        return self._adapter.scale(self.parallel.parameters[0].device) if self._adapter.framework_scaler else None
+
+    def _begin_watching(self) -> None:
+        self._parameter_ids: list[int] = []
+        self._strays = StrayGradients(self.owner)
+        self._record = StepRecord(self.owner, kept_by=self)
+        self._record.trained = self.parameters().copy
+        note_driven(self.inner_optimizer)
+        watch_plain_optimizers()
+        buffer_guard.start()
+        Wrappers()  # already now, for FSDP2's modules must be watched from their first forward on
+
+    def _helpers(self) -> dict[str, Any]:
+        return {"scheduler": self.scheduler, "scaler": None if self._adapter.framework_scaler else self.scaler}
+
+    def _refuse_unfit_state(self, state: Mapping[str, Any]) -> None:
         if state.get("format") not in (1, STATE_FORMAT):
             raise GradtightError(
-                f"{core.owner} reads state of format 1 or {STATE_FORMAT}, and this has {state.get('format')!r}. "
+                f"{self.owner} reads state of format 1 or {STATE_FORMAT}, and this has {state.get('format')!r}. "
                 "It is from a newer gradtight, or not from Updater.state_dict()."
             )
         if state["window"]["calls"] and state["accumulate"] != self.accumulate:
             raise GradtightError(
-                f"{core.owner} has accumulate={self.accumulate}, and the saved state is in the middle of a window of "
+                f"{self.owner} has accumulate={self.accumulate}, and the saved state is in the middle of a window of "
                 f"{state['accumulate']}. Load it with that, and flush() before changing."
             )
-        for name, part in self._helpers().items():
-            if (part is None) != (state[name] is None):
-                here, there = ("no", "one") if part is None else ("a", "none")
+        for name, helper in self._helpers().items():
+            if (helper is None) != (state[name] is None):
+                here, there = ("no", "one") if helper is None else ("a", "none")
                 raise GradtightError(
-                    f"{core.owner} has {here} {name}, and the saved state has {there}. Make it as it was made then."
+                    f"{self.owner} has {here} {name}, and the saved state has {there}. Make it as it was made then."
                 )
-        core.host.inner.load_state_dict(state["optimizer"])
-        for name, part in self._helpers().items():
-            if part is not None:
-                part.load_state_dict(state[name])
-        if self.scaler and core.host.borrows_scaler and state.get("framework_scaler"):
-            self.scaler.load_state_dict(state["framework_scaler"])
-        core.updates, core.stepper.health.skips = state["updates"], state["skips"]
-        core.window.load_state_dict(state["window"], self.parameters())
-
-    def _helpers(self) -> dict[str, Any]:
-        return {
-            "scheduler": self.scheduler,
-            "scaler": None if self._core.host.borrows_scaler else self.scaler,
-        }
 
 
 def minimize(losses: Mapping[Updater, AnyLoss | None], *, retain_graph: bool = False) -> dict[Updater, Update]:
@@ -200,10 +425,37 @@ def minimize(losses: Mapping[Updater, AnyLoss | None], *, retain_graph: bool = F
         raise GradtightError(
             "gt.minimize takes a dict from Updaters to their losses: gt.minimize({d: d_loss, g: g_loss})."
         )
-    paths = [updater._core.nodes_run_by(loss) for updater, loss in losses.items()]
-    tallies = {
-        updater: updater._core.tally_of(loss, retain_graph or any(paths[index] & later for later in paths[index + 1 :]))
-        for index, (updater, loss) in enumerate(losses.items())
-    }
-    added = {updater: updater._core.add_to_window(tally, 1) for updater, tally in tallies.items()}
-    return {updater: updater._core.end_call(was_added) for updater, was_added in added.items()}
+    paths = [_nodes_to_run(updater, loss) for updater, loss in losses.items()]
+    calls = {}
+    for index, (updater, loss) in enumerate(losses.items()):
+        is_needed_later = any(paths[index] & later for later in paths[index + 1 :])
+        calls[updater] = _accumulate(updater, loss, None, retain_graph or is_needed_later)
+    return {updater: _complete(updater, call) for updater, call in calls.items()}
+
+
+def _accumulate(updater: Updater, loss: AnyLoss | None, weight: float | None, retain_graph: bool) -> Accumulator | None:
+    """The first half of a call with one loss. None if any rank has no loss."""
+    group = updater.refresh_parallel_plan().group
+    call = updater.plan(weight)
+    if any(group.all_gather(loss is None)) or loss is None:
+        return None
+    call.accumulate(loss, retain_graph=retain_graph)
+    call.finish()
+    return call
+
+
+def _complete(updater: Updater, call: Accumulator | None) -> Update:
+    """The second half. Without an Engine, each call counts as a batch."""
+    update = updater.commit(updater.run(call))
+    if updater.scheduler_interval == "batch" and not update.skipped:
+        updater.step_scheduler()
+    return update
+
+
+def _nodes_to_run(updater: Updater, loss: AnyLoss | None) -> set[Node]:
+    terms = [] if loss is None else unpacked(loss, updater.owner)[0].values()
+    return Graph(terms).nodes_toward(updater.refresh_parallel_plan().leaves())
+
+
+def _no_figures() -> Figures:
+    return Figures(torch.tensor(math.nan), {}, {})

@@ -113,7 +113,7 @@ class PartBuffers:
         self._rewound.clear()
         for network, _ in due:
             self._rewind(modules_with_buffers(network))
-        with preserved(self._setup.draws().generators):
+        with preserved(self._setup.generators()):
             for network, turn in due:
                 call_joined(network, self._calls[network, turn])
 

@@ -9,8 +9,8 @@ from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.staleness import has_layers_from
 from gradtight.training.autograd.steps import now
-from gradtight.training.updater.core import Core
 from gradtight.training.updater.loss import AnyLoss, unpacked
+from gradtight.training.updater.updater import Updater
 
 Place = tuple[str, int]  # a phase, and a microbatch
 
@@ -20,21 +20,21 @@ class Kept:
 
     def __init__(self, has_microbatches: bool) -> None:
         self._began = now() if has_microbatches else None
-        self._frozen: dict[Core, dict[str, range]] = {}
+        self._frozen: dict[Updater, dict[str, range]] = {}
         # With no callback, for Python drops a KeyboardInterrupt that strikes in one.
         self._cut: list[tuple[weakref.ref[Tensor], Place]] = []
 
-    def check_outputs(self, loss: AnyLoss, core: Core, place: Place, trains_forward: bool) -> None:
+    def check_outputs(self, loss: AnyLoss, updater: Updater, place: Place, trains_forward: bool) -> None:
         """Refuse what an earlier loss made of the forward's outputs, which it was given without their graph."""
         if self._began is None and not trains_forward:
             return
         if not (alive := {cut: given for ref, given in self._cut if (cut := ref()) is not None}):
             self._cut.clear()
             return
-        for leaf in Graph(unpacked(loss, core.owner)[0].values()).leaves:
+        for leaf in Graph(unpacked(loss, updater.owner)[0].values()).leaves:
             if (given := alive.get(leaf, place)) != place and (trains_forward or given[1] != place[1]):
                 raise GradtightError(
-                    f"{core.owner}: its loss uses a tensor that the loss of phase {given[0]!r} kept, which has no "
+                    f"{updater.owner}: its loss uses a tensor that the loss of phase {given[0]!r} kept, which has no "
                     "graph into the forward or is another microbatch's. Compute it here or in the forward."
                 )
 
@@ -44,22 +44,22 @@ class Kept:
             if each.requires_grad and each.is_leaf:
                 self._cut.append((weakref.ref(each), place))
 
-    def note_frozen(self, core: Core, phase: str, since: int) -> None:
+    def note_frozen(self, updater: Updater, phase: str, since: int) -> None:
         """The loss of this phase has just been computed with that Updater's parameters frozen."""
-        self._frozen.setdefault(core, {})[phase] = range(since, now())
+        self._frozen.setdefault(updater, {})[phase] = range(since, now())
 
-    def check(self, loss: AnyLoss, core: Core, part_began: int) -> None:
-        if self._began is None and core not in self._frozen:
+    def check(self, loss: AnyLoss, updater: Updater, part_began: int) -> None:
+        if self._began is None and updater not in self._frozen:
             return
-        graph = Graph(unpacked(loss, core.owner)[0].values())
+        graph = Graph(unpacked(loss, updater.owner)[0].values())
         if self._began is not None and has_layers_from(graph, range(self._began, part_began)):
             raise GradtightError(
-                f"{core.owner}: its loss uses a tensor that was computed for another microbatch, and kept on a module, "
-                "by a hook or in a variable. Return it from the Engine's forward, or compute it in this loss."
+                f"{updater.owner}: its loss uses a tensor that was computed for another microbatch, and kept on a "
+                "module, by a hook or in a variable. Return it from the Engine's forward, or compute it in this loss."
             )
-        for phase, times in self._frozen.get(core, {}).items():
+        for phase, times in self._frozen.get(updater, {}).items():
             if has_layers_from(graph, times):
                 raise GradtightError(
-                    f"{core.owner}: its loss uses a tensor that phase {phase!r} computed while its parameters were "
+                    f"{updater.owner}: its loss uses a tensor that phase {phase!r} computed while its parameters were "
                     "frozen. Compute it in this loss or in the Engine's forward; detach it if it is not to train them."
                 )

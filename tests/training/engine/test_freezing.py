@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.checkpoint import CheckpointFunction
 
-from gradtight.training.engine.frozen import Frozen
+from gradtight.training.engine.freezing import Frozen
 from tests.training.oracle import engine_loop
 from tests.training.zoo import Gan
 
