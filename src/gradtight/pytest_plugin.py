@@ -17,6 +17,6 @@ def pytest_configure(config: pytest.Config) -> None:
         "markers", "gradtight_ignore(*rules): silence these rules under --gradtight; with none, skip the audit"
     )
     if config.getoption("gradtight"):
-        from gradtight.report.pytest_audits import Audits
+        from gradtight.in_process.pytest_audits import Audits
 
         config.pluginmanager.register(Audits(config.rootpath), "gradtight-audits")

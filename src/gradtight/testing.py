@@ -18,10 +18,10 @@ from gradtight.report.shown_diff import ShownComparison
 
 __all__ = ["assert_same_training", "compare_training"]
 
-Run = Callable[[], object] | str | os.PathLike[str]
+Training = Callable[[], object] | str | os.PathLike[str]
 
 
-def compare_training(run_a: Run, run_b: Run, rtol: float = 0) -> Comparison:
+def compare_training(run_a: Training, run_b: Training, rtol: float = 0) -> Comparison:
     """What `gradtight diff` finds. The result prints as the command's does, and shows itself in a notebook.
 
     A run is the path of a trace, or a function that seeds and builds its own model. Of a function, only the
@@ -37,7 +37,7 @@ def compare_training(run_a: Run, run_b: Run, rtol: float = 0) -> Comparison:
     return ShownComparison(**vars(comparison), names=(_name(run_a), _name(run_b)))
 
 
-def assert_same_training(run_a: Run, run_b: Run, rtol: float = 0) -> None:
+def assert_same_training(run_a: Training, run_b: Training, rtol: float = 0) -> None:
     """Fail with the explanation of `compare_training` if the two runs train differently.
 
     It also fails where there is no verdict. A `GradtightWarning` lists what else is unchecked, such as a
@@ -53,12 +53,12 @@ def assert_same_training(run_a: Run, run_b: Run, rtol: float = 0) -> None:
         warnings.warn(f"unchecked: {'; '.join(comparison.unchecked)}", GradtightWarning, stacklevel=2)
 
 
-def _trace(run: Run, spare: Path) -> Path:
+def _trace(run: Training, spare: Path) -> Path:
     if not callable(run):
         return Path(run)
     record(run, spare)
     return spare
 
 
-def _name(run: Run) -> str:
+def _name(run: Training) -> str:
     return getattr(run, "__name__", type(run).__name__) if callable(run) else os.fspath(run)

@@ -1,11 +1,11 @@
 import re
 
-from gradtight.diff.compare.comparison import Comparison, Difference, GapTable, Location
+from gradtight.diff.compare.comparison import Comparison, Difference, GapTable, RunLocation
 from gradtight.report.diff_text import diff_text
 
 
 def test_colour_is_all_that_a_terminal_adds_and_a_trace_cannot_steer_it():
-    places = [Location("b", "train.py", 7, "opt.step()  # \x1b[2J", role) for role in ("unscale", "step")]
+    places = [RunLocation("b", "train.py", 7, "opt.step()  # \x1b[2J", role) for role in ("unscale", "step")]
     first = Difference(3, "gradient", "opt\x1b[2J", "it is None in b; look here", rank=1, locations=places)
     comparison = Comparison(0, {}, first, [(3, 0.25), (9, 2.0)], GapTable([], [], [], []), ["the rest"])
     text = diff_text(comparison, "one", "two")

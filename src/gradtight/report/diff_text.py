@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from gradtight.diff.compare.comparison import Comparison, Difference, Location
+from gradtight.diff.compare.comparison import Comparison, Difference, RunLocation
 from gradtight.diff.compare.growth import LARGEST_GAP
 from gradtight.diff.compare.wording import count, share, some
 from gradtight.report.style import paint, plain
@@ -42,7 +42,7 @@ def place_of(first: Difference) -> str:
     return ", ".join(where)
 
 
-def shown_places(locations: list[Location]) -> list[Location]:
+def shown_places(locations: list[RunLocation]) -> list[RunLocation]:
     once = {(place.run, place.file, place.line): place for place in locations}.values()
     return [place for run in "ab" for place in [p for p in once if p.run == run][:MOST_LINES_PER_RUN]]
 
@@ -58,7 +58,7 @@ def _headline(first: Difference, colour: bool) -> list[str]:
     return [title, *(plain(f"  {clause}") for clause in first.message.split("; "))]
 
 
-def _places(locations: list[Location], colour: bool) -> list[str]:
+def _places(locations: list[RunLocation], colour: bool) -> list[str]:
     shown = shown_places(locations)
     labels = [f"{place.run}  {short_path(place.file)}:{place.line}" for place in shown]
     width = max(map(len, labels), default=0)

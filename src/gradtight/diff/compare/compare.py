@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
 
-from gradtight.diff.compare.comparison import STAGES, Comparison, Difference, Location
+from gradtight.diff.compare.comparison import STAGES, Comparison, Difference, RunLocation
 from gradtight.diff.compare.growth import Gaps, Growth
 from gradtight.diff.compare.lockstep import Lockstep
 from gradtight.diff.compare.notes import Notes
@@ -34,13 +34,13 @@ def compare(a: Path, b: Path, *, rtol: float = 0.0, steps: int | None = None) ->
     traces = {"a": open_trace(a), "b": open_trace(b)}
     if not any(trace.steps for trace in traces.values()):
         raise GradtightError("neither run took an optimizer step, so there is nothing to compare")
-    walk = _Walk(traces, rtol, steps)
+    comparer = _Comparer(traces, rtol, steps)
     for process, (ours, theirs) in enumerate(zip_longest(traces["a"].jobs, traces["b"].jobs)):
-        if walk.first is None:
-            walk.compare_jobs(process, {"a": ours or [], "b": theirs or []})
-    if not (walk.compared or walk.first):
+        if comparer.first is None:
+            comparer.compare_jobs(process, {"a": ours or [], "b": theirs or []})
+    if not (comparer.compared or comparer.first):
         raise GradtightError("the two traces have no rank in common: compare those of the same machine")
-    return walk.result()
+    return comparer.result()
 
 
 def check_rtol(rtol: float) -> None:
@@ -48,7 +48,7 @@ def check_rtol(rtol: float) -> None:
         raise GradtightError(f"rtol is a share of a tensor's norm, from 0 to below 1, and {rtol} is not")
 
 
-class _Walk:
+class _Comparer:
     def __init__(self, traces: dict[str, Trace], rtol: float, limit: int | None) -> None:
         self.traces, self.rtol, self.limit = traces, rtol, limit
         self.first: Difference | None = None
@@ -109,7 +109,7 @@ class _Walk:
         ended = f"{run} {self._ending(run)} after {count(index, 'step')}"
         message = f"{ended}, and {other} goes on to {stream.length:,}"
         message += "; up to there they are the same" if index else ""
-        locations = [Location(other, *step.at, "step")] if step.at else []
+        locations = [RunLocation(other, *step.at, "step")] if step.at else []
         return Difference(index, "schedule", step.layout.name, message, rank=rank, locations=locations)
 
     def _ending(self, run: str) -> str:

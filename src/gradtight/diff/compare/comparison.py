@@ -7,7 +7,7 @@ STAGES = ("schedule", "weights", "input", "loss", "gradient", "hyperparameters",
 
 
 @dataclass(frozen=True)
-class Location:
+class RunLocation:
     run: str
     """`a` or `b`."""
     file: str
@@ -31,7 +31,7 @@ class Difference:
     rank: int = 0
     process: int = 0
     """Which of the program's trainings, if it runs several in processes of their own."""
-    locations: list[Location] = field(default_factory=list)
+    locations: list[RunLocation] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

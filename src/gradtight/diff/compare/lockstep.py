@@ -6,7 +6,7 @@ from itertools import islice, zip_longest
 
 from gradtight.diff.compare.notes import Notes
 from gradtight.diff.compare.pair import Memory, Pair, match_parameters
-from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Buffer, Step
+from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Buffer, RecordedStep
 from gradtight.diff.format.trace import Stream
 
 # Enough steps to have met the optimizers that take turns from the start.
@@ -37,7 +37,7 @@ class Lockstep:
                 return
             yield pairs
 
-    def _by_rank(self, run: str, steps: tuple[Step | None, ...]) -> dict[int, Step]:
+    def _by_rank(self, run: str, steps: tuple[RecordedStep | None, ...]) -> dict[int, RecordedStep]:
         found = {stream.rank: step for stream, step in zip(self._jobs[run], steps, strict=True) if step}
         for step in found.values():
             for sentence in step.unchecked:
@@ -51,7 +51,7 @@ class Lockstep:
         means = [calls[0]._replace(loss=sum(call.loss for call in calls) / len(calls)) for calls in by_call]
         return {rank: replace(step, inputs=inputs, backwards=means) for rank, step in found.items()}
 
-    def _pair(self, index: int, rank: int, steps: dict[str, dict[int, Step]]) -> Pair | None:
+    def _pair(self, index: int, rank: int, steps: dict[str, dict[int, RecordedStep]]) -> Pair | None:
         memory = self._memories[rank]
         sides = []
         for run, job in self._jobs.items():

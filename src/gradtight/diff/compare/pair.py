@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from gradtight.diff.compare.comparison import Difference, Location
+from gradtight.diff.compare.comparison import Difference, RunLocation
 from gradtight.diff.format.fingerprint import Fingerprint
-from gradtight.diff.format.steps import Backward, Layout, Line, Step
+from gradtight.diff.format.steps import OptimizerLayout, RecordedBackward, RecordedStep, SourceLine
 
 Match = tuple[int, int]
 
@@ -19,23 +19,23 @@ class Past:
 
     gradients: list[Fingerprint | None]
     updates: list[Fingerprint]
-    partner: ref[Layout]
+    partner: ref[OptimizerLayout]
     matches: list[Match]
 
 
 @dataclass
 class Side:
     name: str
-    step: Step
+    step: RecordedStep
     past: Past | None
-    backwards: list[Backward]
+    backwards: list[RecordedBackward]
     """Those of this step or, where one backward feeds several steps, the latest before it."""
     world_size: int
-    replicas: list[Step]
+    replicas: list[RecordedStep]
     """This step on each rank of the run."""
 
-    def locate(self, role: str, line: Line | None) -> list[Location]:
-        return [Location(self.name, *line, role)] if line else []
+    def locate(self, role: str, line: SourceLine | None) -> list[RunLocation]:
+        return [RunLocation(self.name, *line, role)] if line else []
 
 
 @dataclass
@@ -84,8 +84,8 @@ class Memory:
 
     optimizers: dict[str, set[str]]
     """The names of the optimizers that take the first steps of each run."""
-    pasts: WeakKeyDictionary[Layout, Past] = field(default_factory=WeakKeyDictionary)
-    backwards: dict[str, list[Backward]] = field(default_factory=dict)
+    pasts: WeakKeyDictionary[OptimizerLayout, Past] = field(default_factory=WeakKeyDictionary)
+    backwards: dict[str, list[RecordedBackward]] = field(default_factory=dict)
     unaligned: set[tuple[str, str]] = field(default_factory=set)
     """Pairs of networks whose inputs have differed to no effect, and so are not counterparts."""
     noise: set[tuple[str, str]] = field(default_factory=set)
@@ -93,7 +93,7 @@ class Memory:
     from_zero: set[tuple[str, str]] = field(default_factory=set)
     """Those that were all zeros, and so hold nothing but their updates."""
 
-    def side(self, name: str, step: Step, world_size: int, replicas: list[Step]) -> Side:
+    def side(self, name: str, step: RecordedStep, world_size: int, replicas: list[RecordedStep]) -> Side:
         self.backwards[name] = step.backwards or self.backwards.get(name, [])
         return Side(name, step, self.pasts.get(step.layout), self.backwards[name], world_size, replicas)
 
@@ -120,7 +120,7 @@ def match_parameters(a: Side, b: Side) -> list[Match]:
     return sorted(matches.items())
 
 
-def _keys(step: Step, taken: set[int], by_name: bool, by_value: bool) -> Iterator[tuple[int, Hashable]]:
+def _keys(step: RecordedStep, taken: set[int], by_name: bool, by_value: bool) -> Iterator[tuple[int, Hashable]]:
     for index, shape in enumerate(step.layout.shapes):
         if index not in taken:
             yield index, (shape, by_name and step.layout.names[index], by_value and step.weights[index].hash)

@@ -10,6 +10,8 @@ from gradtight.diff.format.fingerprint import Fingerprint, factor, gap
 ROUNDING = 1e-5
 # Half precision moves a gradient by about this much, so a factor is looked for through it.
 FACTOR_SLACK = 0.05
+# Tensors this far apart, whose 32-bit norms agree to the last bits, hold the same values in other places.
+PERMUTED, SAME_NORM = 0.01, 3e-7
 
 
 class Explanation(NamedTuple):
@@ -35,7 +37,7 @@ def explain(pairs: Sequence[tuple[Fingerprint, Fingerprint]], elements: int) -> 
         ratio = factor(pairs[:1], ROUNDING * 10)
     if ratio is not None:
         return Explanation(times(ratio), ratio)
-    if apart > 0.01 and math.isclose(a.size, b.size, rel_tol=3e-7):
+    if apart > PERMUTED and math.isclose(a.size, b.size, rel_tol=SAME_NORM):
         return Explanation("of the same norm but different, as if its values were permuted or signs flipped")
     if not 0.5 < b.size / a.size < 2:
         rough = float(f"{max(a.size, b.size) / min(a.size, b.size):.3g}")
@@ -58,7 +60,9 @@ def number(value: float) -> str:
 def share(value: float) -> str:
     if value >= 0.1:
         return f"{value:.0%}"
-    return f"{value * 100:.2g}%" if value >= 1e-3 else f"{value:.1e}" if value else "0"
+    if value >= 1e-3:
+        return f"{value * 100:.2g}%"
+    return f"{value:.1e}" if value else "0"
 
 
 def count(amount: int, noun: str) -> str:

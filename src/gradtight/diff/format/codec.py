@@ -10,7 +10,15 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gradtight.diff.format.fingerprint import PROJECTIONS, Fingerprint
-from gradtight.diff.format.steps import Adjustment, Backward, Buffer, Input, Layout, Line, Step
+from gradtight.diff.format.steps import (
+    Adjustment,
+    Buffer,
+    Input,
+    OptimizerLayout,
+    RecordedBackward,
+    RecordedStep,
+    SourceLine,
+)
 
 FINGERPRINT = struct.Struct(f"<I{1 + PROJECTIONS}f")
 SAMPLE_HASH = struct.Struct("<I")
@@ -29,10 +37,10 @@ class Encoder:
     def __init__(self) -> None:
         self._deflate = zlib.compressobj(wbits=-15)
         # A slot is used again once its optimizer is gone, which bounds what a reader has to remember.
-        self._slots: WeakKeyDictionary[Layout, tuple[int, list[Fingerprint]]] = WeakKeyDictionary()
+        self._slots: WeakKeyDictionary[OptimizerLayout, tuple[int, list[Fingerprint]]] = WeakKeyDictionary()
         self._described: set[int] = set()
 
-    def encode(self, step: Step) -> bytes:
+    def encode(self, step: RecordedStep) -> bytes:
         known = step.layout in self._slots
         slot, last = self._slots[step.layout] if known else (self._free_slot(), [])
         self._slots[step.layout] = slot, step.updates
@@ -76,10 +84,10 @@ class Encoder:
 class Decoder:
     def __init__(self) -> None:
         self._inflate = zlib.decompressobj(wbits=-15)
-        self._slots: dict[int, tuple[Layout, list[Fingerprint]]] = {}
+        self._slots: dict[int, tuple[OptimizerLayout, list[Fingerprint]]] = {}
         self._described: dict[int, list[Any]] = {}
 
-    def decode(self, payload: bytes) -> Step:
+    def decode(self, payload: bytes) -> RecordedStep:
         text, _, data = self._inflate.decompress(payload, LARGEST_STEP_BYTES).partition(b"\n")
         if self._inflate.unconsumed_tail:
             raise PastLimit(f"a step is larger than the limit of {LARGEST_STEP_BYTES >> 20} MiB")
@@ -93,12 +101,12 @@ class Decoder:
             gradients.append(next(stored) if flags & HAS_GRADIENT else None)
             updates.append(next(stored) if flags & MOVED else weights[-1])
         self._slots[header["slot"]] = layout, updates
-        return Step(
+        return RecordedStep(
             layout=layout,
             at=_line(header["at"]),
             skipped=header["skipped"],
             inputs=list(_inputs(header["inputs"], data[boundary:])),
-            backwards=[Backward(loss, scale, _line(at)) for loss, scale, at in header["backwards"]],
+            backwards=[RecordedBackward(loss, scale, _line(at)) for loss, scale, at in header["backwards"]],
             adjustments=[Adjustment(k, by, n, _line(at)) for k, by, n, at in header["adjustments"]],
             hyperparameters=header["hyperparameters"],
             weights=weights,
@@ -125,8 +133,9 @@ def load_json(text: bytes) -> Any:
     with suppress(RecursionError):
         level = [content := json.loads(text)]
         for _ in range(DEEPEST + 1):
-            containers = (item for item in level if isinstance(item, dict | list))
-            level = [part for item in containers for part in (item.values() if isinstance(item, dict) else item)]
+            lists: list[Any] = [item for item in level if isinstance(item, list)]
+            lists += [item.values() for item in level if isinstance(item, dict)]
+            level = [part for parts in lists for part in parts]
             if not level:
                 return content
     raise PastLimit(f"its JSON is nested deeper than the limit of {DEEPEST} levels")
@@ -146,10 +155,10 @@ def _inputs(described: list[Any], data: bytes) -> Iterator[Input]:
         yield Input(network, kind, tuple(shape), dtype, tracked, _line(at), samples, next(_unpack(rest)))
 
 
-def _layout(fields: dict[str, Any]) -> Layout:
+def _layout(fields: dict[str, Any]) -> OptimizerLayout:
     fields["shapes"] = [tuple(shape) for shape in fields["shapes"]]
-    return Layout(**fields)
+    return OptimizerLayout(**fields)
 
 
-def _line(fields: list[Any] | None) -> Line | None:
-    return Line(*fields) if fields else None
+def _line(fields: list[Any] | None) -> SourceLine | None:
+    return SourceLine(*fields) if fields else None

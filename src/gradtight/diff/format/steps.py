@@ -12,7 +12,7 @@ HIDDEN_STEPS = "the steps of an optimizer that is compiled into a larger graph"
 MISSED_CALL = "a call that could not be recorded"
 
 
-class Line(NamedTuple):
+class SourceLine(NamedTuple):
     """A line of the user's program. Its text is kept, as the file is often edited between two runs."""
 
     file: str
@@ -30,16 +30,16 @@ class Input(NamedTuple):
     dtype: str
     tracked: bool
     """Autograd was on, as it is not in validation."""
-    at: Line | None
+    at: SourceLine | None
     sample_hash: int
     fingerprint: Fingerprint
 
 
-class Backward(NamedTuple):
+class RecordedBackward(NamedTuple):
     loss: float
     """Without the scale."""
     scale: float
-    at: Line | None
+    at: SourceLine | None
 
 
 class Adjustment(NamedTuple):
@@ -51,7 +51,7 @@ class Adjustment(NamedTuple):
     """The scale that it was divided by, or the limit."""
     tensors: int
     """How many gradients it was done to."""
-    at: Line | None
+    at: SourceLine | None
 
 
 class Buffer(NamedTuple):
@@ -68,7 +68,7 @@ class Buffer(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class OptimizerLayout:
     """An optimizer and its parameters. Its steps share one of these, which stands for its identity."""
 
     name: str
@@ -80,14 +80,14 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Step:
+class RecordedStep:
     """A step of one optimizer, with the calls made since the last step of any."""
 
-    layout: Layout
-    at: Line | None
+    layout: OptimizerLayout
+    at: SourceLine | None
     skipped: bool
     inputs: list[Input]
-    backwards: list[Backward]
+    backwards: list[RecordedBackward]
     adjustments: list[Adjustment]
     hyperparameters: list[dict[str, Any]]
     weights: list[Fingerprint]

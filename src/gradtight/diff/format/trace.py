@@ -19,7 +19,7 @@ from typing import Any
 from gradtight.diff.format import frames
 from gradtight.diff.format.codec import Decoder, Encoder, PastLimit, buffer_of, load_json, plain_buffer
 from gradtight.diff.format.frames import Frame, Kind
-from gradtight.diff.format.steps import Buffer, Step
+from gradtight.diff.format.steps import Buffer, RecordedStep
 
 
 class StreamWriter:
@@ -32,7 +32,7 @@ class StreamWriter:
         about = {"rank": rank, "world_size": world_size, "started": started, "torch": torch}
         frames.append(self._path, Frame(Kind.PROCESS, self._stream, json.dumps(about).encode()))
 
-    def write(self, step: Step) -> None:
+    def write(self, step: RecordedStep) -> None:
         frames.append(self._path, Frame(Kind.STEP, self._stream, self._encoder.encode(step)))
 
     def write_last(self, buffers: list[Buffer]) -> None:
@@ -89,7 +89,7 @@ class Stream:
     last_buffers: list[Buffer] = field(default_factory=list)
     """Those that changed after the last step."""
 
-    def steps(self) -> Iterator[Step]:
+    def steps(self) -> Iterator[RecordedStep]:
         decoder = Decoder()
         for frame in frames.read(self.path, self.number):
             if frame.kind == Kind.STEP:

@@ -13,7 +13,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradtight._torch.autograd import is_in_backward, is_transformed
 from gradtight._torch.pytree import tensors_near_top
 from gradtight._torch.tensors import local_part
-from gradtight.diff.format.steps import Adjustment, Backward, Input, Line
+from gradtight.diff.format.steps import Adjustment, Input, RecordedBackward, SourceLine
 from gradtight.diff.record.optimizers import gradient_of
 from gradtight.diff.record.sketching import fingerprints, sample_hash
 from gradtight.probe.backwards import BackwardCall
@@ -27,6 +27,7 @@ MOST_INPUTS = {True: 256, False: 16}
 MOST_CALLS = 4096
 # A search for a name costs milliseconds, and `layers[:3](x)` makes a new module at every call.
 MOST_SEARCHES = 64
+# Of containers, from the call's arguments down to a tensor.
 NESTING = 4
 # A framework unscales after an Updater has clipped, but the Updater allows for the scale.
 _CLIP_UNSCALED = "clip as if unscaled"
@@ -37,10 +38,10 @@ def in_effective_order(adjustments: list[Adjustment]) -> list[Adjustment]:
     return [each for each in adjustments if each.kind != _CLIP_UNSCALED] + last
 
 
-class Window:
+class Interval:
     def __init__(self) -> None:
         self.inputs: list[Input] = []
-        self.backwards: list[Backward] = []
+        self.backwards: list[RecordedBackward] = []
         self.unchecked: dict[str, None] = {}
         self._counts: Counter[bool] = Counter()
         self._adjustments: deque[tuple[Adjustment, set[int], ref[Tensor]]] = deque(maxlen=MOST_CALLS)
@@ -75,7 +76,7 @@ class Window:
             return
         terms = zip(call.losses, call.seeds, strict=True)
         total = sum(_weighted(_local(loss), None if seed is None else _local(seed)) for loss, seed in terms)
-        self.backwards.append(Backward(total / (call.scale or 1), call.scale, line_of(call.site)))
+        self.backwards.append(RecordedBackward(total / (call.scale or 1), call.scale, line_of(call.site)))
 
     def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
         """The loss was read at the beginning."""
@@ -135,11 +136,11 @@ class Window:
         return str(self._names[module])
 
 
-def line_of(site: Site) -> Line | None:
+def line_of(site: Site) -> SourceLine | None:
     if not site.lines:
         return None
     file, number, _ = site.line
-    return Line(file, number, linecache.getline(file, number).strip()[:160])
+    return SourceLine(file, number, linecache.getline(file, number).strip()[:160])
 
 
 def _local(tensor: Tensor) -> Tensor:

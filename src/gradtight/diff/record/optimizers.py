@@ -9,57 +9,48 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtight.diff.format.fingerprint import Fingerprint
-from gradtight.diff.format.steps import Layout
+from gradtight.diff.format.steps import OptimizerLayout
 from gradtight.probe.names import Names
 from gradtight.probe.steps import innermost
 
 # Labels, and what schedulers keep in a group for their own use: no step reads them.
 NOT_SETTINGS = frozenset(
-    {
-        "params",
-        "param_names",
-        "name",
-        "initial_lr",
-        "max_lr",
-        "min_lr",
-        "swa_lr",
-        "base_momentum",
-        "max_momentum",
-    }
+    {"params", "param_names", "name", "initial_lr", "max_lr", "min_lr", "swa_lr", "base_momentum", "max_momentum"}
 )
+# A longer list is data, and no setting such as `betas`.
 LONGEST_LIST = 16
 
 
 @dataclass
-class Known:
-    layout: Layout
+class KnownOptimizer:
+    layout: OptimizerLayout
     identity: list[tuple[int, int, tuple[int, ...]]]
     updates: list[Fingerprint] = field(default_factory=list)
     """The weights after its latest step."""
 
 
 class Optimizers:
-    """Keeps one `Layout` for each optimizer, for as long as it lives and holds the same parameters."""
+    """Keeps one `OptimizerLayout` for each optimizer, for as long as it lives and holds the same parameters."""
 
     def __init__(self) -> None:
         self._known = WeakIdKeyDictionary()
 
-    def look_up(self, optimizer: Optimizer) -> Known:
+    def look_up(self, optimizer: Optimizer) -> KnownOptimizer:
         held = [(p, index) for index, group in enumerate(groups_of(optimizer)) for p in group["params"]]
         identity = [(id(parameter), index, tuple(value_of(parameter).shape)) for parameter, index in held]
         inner = innermost(optimizer)
-        known: Known | None = self._known.get(inner)
+        known: KnownOptimizer | None = self._known.get(inner)
         if known is None or known.identity != identity:
             names = Names()
             name = names.of(optimizer) or names.of(inner) or self._unnamed(inner)
-            layout = Layout(
+            layout = OptimizerLayout(
                 name=name,
                 kind=type(inner).__name__,
                 names=[names.of(p) or f"{name}[{place}]" for place, (p, _) in enumerate(held)],
                 shapes=[shape for _, _, shape in identity],
                 groups=[index for _, index in held],
             )
-            known = self._known[inner] = Known(layout, identity)
+            known = self._known[inner] = KnownOptimizer(layout, identity)
         return known
 
     def parameter_ids(self) -> set[int]:

@@ -14,21 +14,28 @@ from gradtight import notices
 from gradtight._torch.check import check_torch
 from gradtight.diff.format import trace
 from gradtight.diff.format.fingerprint import Fingerprint
-from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Adjustment, Step
+from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Adjustment, RecordedStep
 from gradtight.diff.format.trace import StreamWriter
 from gradtight.diff.record.buffers import MOST_BUFFERS, BufferWatch
-from gradtight.diff.record.interval import Window, in_effective_order, line_of
-from gradtight.diff.record.optimizers import Known, Optimizers, gradient_of, parameters_of, settings_of, value_of
+from gradtight.diff.record.compiled_steps import CompiledSteps
+from gradtight.diff.record.interval import Interval, in_effective_order, line_of
+from gradtight.diff.record.optimizers import (
+    KnownOptimizer,
+    Optimizers,
+    gradient_of,
+    parameters_of,
+    settings_of,
+    value_of,
+)
 from gradtight.diff.record.sketching import fingerprints, hashes
+from gradtight.diff.record.skipped_steps import SkippedSteps
 from gradtight.errors import GradtightError
 from gradtight.launch.process import Process
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.calls import watch_calls
 from gradtight.probe.clips import watch_clips
-from gradtight.probe.compiled import CompiledSteps
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.scalers import watch_unscales
-from gradtight.probe.skips import Skips
 from gradtight.probe.steps import StepCall, watch_steps
 
 
@@ -43,20 +50,20 @@ class Recorder:
         self._writer: StreamWriter | None = None
         self._error: Exception | None = None
         self._written = 0
-        self._window = Window()
+        self._interval = Interval()
         self._optimizers = Optimizers()
-        self._open: tuple[StepCall, Known, Step] | None = None
+        self._open: tuple[StepCall, KnownOptimizer, RecordedStep] | None = None
         self._hooks = Hooks(failed=self._missed)
         self._compiled = CompiledSteps(self._hooks)
-        self._skips = Skips(self._hooks, self._skipped)
+        self._skips = SkippedSteps(self._hooks, self._skipped)
         self._buffers = BufferWatch(self._hooks)
         self._told_of_hidden_steps = False
-        self._hooks.around(notices, "clipping", self._window.clipped_by_an_updater)
+        self._hooks.around(notices, "clipping", self._interval.clipped_by_an_updater)
         watch_steps(self._hooks, self)
-        watch_backwards(self._hooks, self._window)
+        watch_backwards(self._hooks, self._interval)
         watch_calls(self._hooks, self._called)
-        watch_clips(self._hooks, self._window)
-        watch_unscales(self._hooks, self._skips.unscaling, self._window.unscaled)
+        watch_clips(self._hooks, self._interval)
+        watch_unscales(self._hooks, self._skips.unscaling, self._interval.unscaled)
 
     def finish(self, error: BaseException | None = None) -> None:
         last = self._hooks.run(self._buffers.last_changes)
@@ -85,13 +92,13 @@ class Recorder:
         if call.outer is None:
             self._or_stop(self._write, call)
             self._open = None
-            self._window.clear()
+            self._interval.clear()
             if self._process:
                 self._process.count_step()
 
     def _called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._buffers.called(module)
-        self._window.called(module, args, kwargs)
+        self._interval.called(module, args, kwargs)
 
     def _skipped(self, call: StepCall) -> None:
         self.step_ready(call)
@@ -101,23 +108,23 @@ class Recorder:
         known = self._optimizers.look_up(call.optimizer)
         parameters = parameters_of(call.optimizer)
         if self._compiled.missed:
-            self._window.unchecked[f"{HIDDEN_STEPS}: leave its step out of torch.compile"] = None
+            self._interval.unchecked[f"{HIDDEN_STEPS}: leave its step out of torch.compile"] = None
             self._told_of_hidden_steps = True
         buffers = self._hooks.run(self._buffers.changes, self._optimizers.parameter_ids())
         if self._buffers.overflowed:
-            self._window.unchecked[f"buffers past the first {MOST_BUFFERS:,}"] = None
-        step = Step(
+            self._interval.unchecked[f"buffers past the first {MOST_BUFFERS:,}"] = None
+        step = RecordedStep(
             layout=known.layout,
             at=line_of(call.site),
             skipped=call.skipped,
-            inputs=list(self._window.inputs),
-            backwards=list(self._window.backwards),
+            inputs=list(self._interval.inputs),
+            backwards=list(self._interval.backwards),
             adjustments=self._adjustments(call, parameters),
             hyperparameters=settings_of(call.optimizer),
             weights=_weights(parameters, known.updates),
             gradients=_gradients(parameters, call.grad_scale),
             updates=[],
-            unchecked=list(self._window.unchecked),
+            unchecked=list(self._interval.unchecked),
             buffers=buffers,
         )
         self._open = call, known, step
@@ -134,8 +141,8 @@ class Recorder:
         step = replace(
             step,
             skipped=call.skipped,
-            inputs=list(self._window.inputs),
-            backwards=list(self._window.backwards),
+            inputs=list(self._interval.inputs),
+            backwards=list(self._interval.backwards),
             adjustments=step.adjustments + self._adjustments(call, own),
             hyperparameters=settings if whole else step.hyperparameters,
             gradients=[fresh.get(id(p), old) for p, old in zip(parameters, step.gradients, strict=True)],
@@ -143,7 +150,7 @@ class Recorder:
         self._open = outer, known, step
 
     def _adjustments(self, call: StepCall, parameters: list[Tensor]) -> list[Adjustment]:
-        done = self._window.take_adjustments(parameters)
+        done = self._interval.take_adjustments(parameters)
         if call.grad_scale != 1:
             done.append(Adjustment("unscale", call.grad_scale, len(parameters), line_of(call.site)))
         return done
@@ -174,7 +181,7 @@ class Recorder:
             self._error = self._error or error
 
     def _missed(self, error: Exception) -> None:
-        self._window.unchecked[f"{MISSED_CALL} ({type(error).__name__}: {error})"[:200]] = None
+        self._interval.unchecked[f"{MISSED_CALL} ({type(error).__name__}: {error})"[:200]] = None
 
 
 def start(process: Process) -> Recorder:

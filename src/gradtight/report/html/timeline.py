@@ -83,8 +83,8 @@ def _blame(moment: Moment, report: Report) -> None:
     for finding in report.problems:
         # A helper's one line may serve several optimizers.
         concerned = finding.optimizer in event.optimizers or (event.loss and event.loss == finding.loss)
-        for place in finding.locations if concerned else ():
-            if (place.file, place.line, place.role) == here and place.note:
+        for place in finding.locations:
+            if concerned and (place.file, place.line, place.role) == here and place.note:
                 moment.tone, moment.remark = gravest([finding]), place.note
                 return
 

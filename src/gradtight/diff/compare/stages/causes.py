@@ -3,16 +3,21 @@
 import math
 from typing import NamedTuple
 
-from gradtight.diff.compare.comparison import Location
+from gradtight.diff.compare.comparison import RunLocation
 from gradtight.diff.compare.pair import Match, Pair, Side
 from gradtight.diff.compare.wording import count, number
 from gradtight.diff.format.fingerprint import Fingerprint, minus
 from gradtight.diff.format.steps import Adjustment
 
+# What is left of a difference of two 32-bit sketches where most of it cancels.
+SKETCH_ROUNDING = 1e-3
+# Half precision moves a measured factor by this much, and neighbouring counts up to 100 stay apart.
+NEAR_RATIO = 0.01
+
 
 class Cause(NamedTuple):
     text: str | None
-    locations: list[Location]
+    locations: list[RunLocation]
 
 
 def find_cause(pair: Pair, differing: list[Match], factor: float | None) -> Cause:
@@ -29,7 +34,7 @@ def find_cause(pair: Pair, differing: list[Match], factor: float | None) -> Caus
     return Cause(cause.text, cause.locations + backwards)
 
 
-def _backward_lines(side: Side) -> list[Location]:
+def _backward_lines(side: Side) -> list[RunLocation]:
     lines = dict.fromkeys(call.at for call in side.backwards)
     return [place for line in lines for place in side.locate("backward", line)]
 
@@ -38,7 +43,7 @@ def _done(side: Side, kind: str) -> list[Adjustment]:
     return [adjustment for adjustment in side.step.adjustments if adjustment.kind == kind]
 
 
-def _lines(side: Side, kind: str) -> list[Location]:
+def _lines(side: Side, kind: str) -> list[RunLocation]:
     return [place for adjustment in _done(side, kind) for place in side.locate(kind, adjustment.at)]
 
 
@@ -93,7 +98,7 @@ def _left_over(pair: Pair, differing: list[Match]) -> Cause | None:
 
 
 def _is_sum(whole: Fingerprint, a: Fingerprint, b: Fingerprint, rtol: float) -> bool:
-    return math.dist(minus(whole, a).sketch, b.sketch) < max(rtol, 1e-3) * b.size
+    return math.dist(minus(whole, a).sketch, b.sketch) < max(rtol, SKETCH_ROUNDING) * b.size
 
 
 def _clipping(pair: Pair) -> Cause | None:
@@ -134,4 +139,4 @@ def _calls(pair: Pair, factor: float | None) -> str | None:
 def _is_ratio(factor: float | None, a: int, b: int) -> bool:
     if not factor or a == b or not (a and b):
         return False
-    return any(math.isclose(factor, ratio, rel_tol=0.01) for ratio in (a / b, b / a))
+    return any(math.isclose(factor, ratio, rel_tol=NEAR_RATIO) for ratio in (a / b, b / a))

@@ -19,7 +19,8 @@ def check_inputs(pair: Pair, had_effect: bool) -> Difference | None:
     a, b = _without_twins(pair.a.step.inputs, pair.b.step.inputs, pair.rtol)
     a, b = _without_regrouped(a, b, pair.pooled)
     parallel = _calls(pair.a.step.inputs) == _calls(pair.b.step.inputs)
-    for ours in [] if pair.pooled else list(a):
+    comparable = [] if pair.pooled else a  # those of several ranks are in no order
+    for ours in comparable:
         theirs = _counterpart(ours, b, parallel)
         if theirs is None or (ours.network, theirs.network) in pair.memory.unaligned:
             continue

@@ -6,7 +6,7 @@ from gradtight.diff.compare.comparison import Difference
 from gradtight.diff.compare.pair import Pair
 from gradtight.diff.compare.tolerance import close_numbers, noise_share
 from gradtight.diff.compare.wording import ROUNDING, share, times
-from gradtight.diff.format.steps import Backward
+from gradtight.diff.format.steps import RecordedBackward
 
 
 def check_loss(pair: Pair, had_effect: bool) -> Difference | None:
@@ -44,7 +44,7 @@ def _close(pair: Pair, a: float, b: float) -> bool:
     return close_numbers(a, b, pair.rtol, floor=noise_share(pair.rtol))
 
 
-def _proportional(pair: Pair, a: list[Backward], b: list[Backward]) -> bool:
+def _proportional(pair: Pair, a: list[RecordedBackward], b: list[RecordedBackward]) -> bool:
     total_a, total_b = (sum(abs(call.loss) for call in calls) for calls in (a, b))
     tolerance = max(pair.rtol, ROUNDING)
     return all(math.isclose(x.loss * total_b, y.loss * total_a, rel_tol=tolerance) for x, y in zip(a, b, strict=True))
@@ -61,7 +61,7 @@ def _simple_ratio(a: float, b: float) -> float | None:
     return float(whole) if abs(b) >= abs(a) else 1 / whole
 
 
-def _remark(a: Backward, b: Backward, ratio: float | None) -> str:
+def _remark(a: RecordedBackward, b: RecordedBackward, ratio: float | None) -> str:
     if ratio:
         return f": {times(ratio)}"
     if not (math.isfinite(a.loss) and math.isfinite(b.loss)):

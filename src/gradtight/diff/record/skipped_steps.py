@@ -13,7 +13,7 @@ from gradtight.probe.sites import call_site
 from gradtight.probe.steps import StepCall, innermost
 
 
-class Skips:
+class SkippedSteps:
     """Reports an optimizer that a scaler unscaled, and that had not stepped when the scaler backed off."""
 
     def __init__(self, hooks: Hooks, skipped: Callable[[StepCall], None]) -> None:

@@ -11,8 +11,8 @@ from gradtight.audit.record import Report
 from gradtight.audit.silencing import Silencing
 from gradtight.diff.compare.wording import count
 from gradtight.errors import GradtightError
+from gradtight.in_process.block import audited
 from gradtight.report import rule_pages, terminal
-from gradtight.report.block import audited
 from gradtight.report.style import plain
 
 _AUDIT = pytest.StashKey[tuple[Report, ExitStack]]()

@@ -1,4 +1,7 @@
-"""`gradtight.audit()`. It is bound when the package is imported, so it loads nothing until it is called."""
+"""The audit of a block or a test, in the program's own process. It sits above `report`, as its result prints itself.
+
+`gradtight.audit` is bound when the package is imported, so it loads nothing until it is called.
+"""
 
 from contextlib import AbstractContextManager
 from importlib import import_module
@@ -19,6 +22,6 @@ def audit() -> AbstractContextManager["Report"]:
     assert report.verdict == "clean", report
     """
     import_module("torch")  # first, as in the package's `__getattr__`
-    from gradtight.report.block import audited
+    from gradtight.in_process.block import audited
 
     return audited()
