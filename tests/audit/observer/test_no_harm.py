@@ -12,7 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import gradtight as gt
-from gradtight.audit.observer.trace import graph
+from gradtight.audit.observer import loss_graph as graph
 
 
 def fit(net, loss_of, steps=4, **options):

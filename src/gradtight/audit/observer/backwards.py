@@ -5,10 +5,10 @@ from gradtight._torch.tensors import gradient_hooks
 from gradtight.audit.events import Backward, GradientSample, GraphSummary
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.graph_changes import MOST_SITES, GraphSizes
+from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.audit.observer.registry import Leaf, params_of
 from gradtight.audit.observer.trace.full_trace import FullTrace
-from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site
 from gradtight.probe.values import sample

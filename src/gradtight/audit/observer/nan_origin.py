@@ -13,8 +13,8 @@ from gradtight._torch.node_kinds import is_custom, label, operation
 from gradtight._torch.nodes import Node, inputs_first
 from gradtight.audit.events import NanOrigin
 from gradtight.audit.observer.graph_changes import MOST_SITES
+from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.probe import LiveStep, Observed, Operation, Probe
-from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradtight.audit.events import GraphSummary, OptimizerStep
+from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.registry import Leaf, Owner, Registry
 from gradtight.audit.observer.sampling import Sampling
-from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.steps import StepCall

@@ -1,1 +1,1 @@
-"""A full trace: the forward is followed operation by operation, and each backward's graph is walked."""
+"""A full trace: following a forward operation by operation, to see what its graph alone does not show."""

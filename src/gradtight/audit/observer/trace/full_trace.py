@@ -13,14 +13,14 @@ from gradtight._torch.modules import backward_hooks
 from gradtight.audit.events import GraphSummary, Move, Read
 from gradtight.audit.observer.gradient_reads import GradientUse, gradient_use
 from gradtight.audit.observer.gradients import Gradients
+from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.probe import Observed, Probe
+from gradtight.audit.observer.reach import parameters_behind
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Leaf, Owner
-from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.audit.observer.trace.operations import SCALED, Operations, tensors_of
-from gradtight.audit.observer.trace.reach import parameters_behind
 from gradtight.audit.observer.trace.taint import merged
 from gradtight.audit.observer.trace.terms import find_sums, find_terms, stopped_parameters
-from gradtight.audit.observer.weights import Weights
+from gradtight.audit.observer.trace.weights import Weights
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.calls import watch_calls
 from gradtight.probe.names import Names

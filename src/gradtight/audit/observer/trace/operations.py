@@ -12,10 +12,10 @@ from gradtight._torch.function_modes import FOREACH, SET_GRAD_ENABLED
 from gradtight._torch.nodes import Node
 from gradtight._torch.pytree import tensors_near_top
 from gradtight.audit.events import StopGradient
+from gradtight.audit.observer.loss_graph import SITE, TAPPED
 from gradtight.audit.observer.probe import Observed, Operation, Probe
+from gradtight.audit.observer.reach import parameters_behind
 from gradtight.audit.observer.registry import INPUT
-from gradtight.audit.observer.trace.graph import SITE, TAPPED
-from gradtight.audit.observer.trace.reach import parameters_behind
 from gradtight.audit.observer.trace.taint import Taint, Taints, Upstream, merged, sources_of
 from gradtight.audit.observer.trace.terms import ADDS, OPERANDS, SUBTRACTS, operands_of
 from gradtight.audit.observer.trace.uses import ParameterUses

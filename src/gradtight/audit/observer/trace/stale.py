@@ -10,9 +10,9 @@ from gradtight._torch.autograd import next_sequence_nr
 from gradtight._torch.node_kinds import operation
 from gradtight._torch.nodes import Node, is_leaf, saved_tensors
 from gradtight.audit.events import GraphSummary, Opt, StaleWeights
+from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Leaf
-from gradtight.audit.observer.trace.graph import LossGraph
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import address

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from gradtight._torch.nodes import Node, inputs_first, is_leaf, is_scalar, sequence_nr
 from gradtight.audit.events import Params, StopGradient, Term
+from gradtight.audit.observer.loss_graph import SITE, LossGraph
 from gradtight.audit.observer.probe import Operation
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
-from gradtight.audit.observer.trace.graph import SITE, LossGraph
 from gradtight.audit.observer.trace.taint import Taint, Taints
 from gradtight.probe.sites import Site
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from gradtight.audit.events import Forward, GraphSummary, Param
 from gradtight.audit.observer.probe import Observed
-from gradtight.audit.observer.trace.reach import parameters_behind
+from gradtight.audit.observer.reach import parameters_behind
 from gradtight.audit.observer.trace.taint import Taints
 from gradtight.probe.sites import Site, call_site
 

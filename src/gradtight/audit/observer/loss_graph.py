@@ -22,8 +22,8 @@ from gradtight._torch.nodes import (
 )
 from gradtight._torch.tensors import gradient_hooks
 from gradtight.audit.events import GraphSummary, Opt, StopGradient
+from gradtight.audit.observer.reach import own_bits
 from gradtight.audit.observer.registry import HIDDEN, INPUT, Registry
-from gradtight.audit.observer.trace.reach import own_bits
 from gradtight.probe.sites import Site
 from gradtight.tracing.terms import loss_sum, nodes_through
 
