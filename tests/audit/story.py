@@ -3,8 +3,9 @@
 from functools import cache
 
 from gradtight.audit import events as e
-from gradtight.audit.judge import judge
+from gradtight.audit.judge import Judge
 from gradtight.audit.ledger.ledger import Ledger
+from gradtight.audit.record import Report
 from gradtight.probe.sites import Line, Site
 
 
@@ -32,7 +33,8 @@ def two_players():
 class Story:
     def __init__(self):
         self.ledger = Ledger()
-        self.tell = self.ledger.fold
+        self.judge = Judge(self.ledger)
+        self.tell = self.ledger.record
 
     def backward(self, line, written, scale=1.0, failed=False, **graph):
         seen = e.GraphSummary(**{"reached": written, "traced": True, **graph})
@@ -55,13 +57,14 @@ class Story:
 
     def faults(self, complete=True):
         self.ledger.history.complete = complete
-        faults, unchecked = judge(self.ledger.history)
-        assert not unchecked
+        report = Report()
+        faults = self.judge.faults(report)
+        assert not report.unchecked
         return faults
 
     def verdicts(self, complete=True):
         """Each fault's rule, severity and first line."""
         return [
-            (fault.rule, fault.severity, next(spot.site.line.number for spot in fault.spots if spot.site))
+            (fault.rule, fault.severity, next(call.site.line.number for call in fault.locations if call.site))
             for fault in self.faults(complete)
         ]

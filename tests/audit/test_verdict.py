@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import gradtight as gt
+from gradtight.audit.judge import RULES
 from gradtight.audit.observer.steps import Steps
-from gradtight.audit.rules import RULES
 from gradtight.report import json_file, sarif
 from gradtight.report.html import pages
 
@@ -35,7 +35,7 @@ def test_a_failure_of_our_own_leaves_no_verdict_in_any_format(monkeypatch, broke
     if broken == "probe":
         monkeypatch.setattr(Steps, "step_begin", lambda *_: 1 / 0)
     else:
-        monkeypatch.setitem(RULES, "leak", lambda _: 1 / 0)
+        monkeypatch.setattr(RULES["leak"], "faults", lambda _: 1 / 0)
     report = audited()
     assert (report.verdict, report.steps) == ("none", 4)
     assert "no verdict" in last_line(report)

@@ -28,6 +28,8 @@ for script in ("wrong.py", "right.py"):
     [rank.join() for rank in ranks]
     assert [rank.exitcode for rank in ranks] == [0, 0]
 """
+# A page whose loops need ranks has them take 8 steps each.
+OF_RANKS = [rule for rule in NAMES if "init_process_group" in rule_pages.markdown(rule)]
 
 
 @pytest.fixture(autouse=True)
@@ -42,7 +44,7 @@ def write_scripts(rule):
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
-@pytest.mark.parametrize("rule", [name for name in NAMES if name != "rank-drift"])
+@pytest.mark.parametrize("rule", [rule for rule in NAMES if rule not in OF_RANKS])
 def test_the_wrong_loop_raises_the_rule_and_the_right_one_is_clean(rule):
     write_scripts(rule)
     torch.manual_seed(0)
@@ -50,27 +52,28 @@ def test_the_wrong_loop_raises_the_rule_and_the_right_one_is_clean(rule):
         runpy.run_path(str(Path("wrong.py").absolute()))
     with gt.audit() as right:
         runpy.run_path(str(Path("right.py").absolute()))
-    assert [f.rule for f in (wrong.findings if rule == "wasted-grad" else wrong.problems)] == [rule], wrong
+    only_a_note = "This is a note" in rule_pages.markdown(rule)
+    assert [f.rule for f in (wrong.findings if only_a_note else wrong.problems)] == [rule], wrong
     assert (right.verdict, right.unchecked) == ("clean", []), right
     assert rule not in [finding.rule for finding in right.findings], right
 
 
-def test_so_do_the_loops_for_ranks_and_every_kind_of_file_says_it():
-    write_scripts("rank-drift")
+@pytest.mark.parametrize("rule", OF_RANKS)
+def test_so_do_the_loops_for_ranks_and_every_kind_of_file_says_it(rule):
+    write_scripts(rule)
     Path("ranks.py").write_text(RANKS)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     assert main(["audit", "--json", "a.json", "--html", "a.html", "--sarif", "a.sarif", "ranks.py", port]) == 1
     report = json.loads(Path("a.json").read_text())
     assert (report["steps"], report["failure"]) == (16, None)
-    assert [(f["rule"], Path(f["locations"][0]["file"]).name) for f in report["findings"]] == [
-        ("rank-drift", "wrong.py")
-    ]
-    assert "error[rank-drift]" in Path("a.html").read_text("utf-8")
-    assert json.loads(Path("a.sarif").read_text())["runs"][0]["results"][0]["ruleId"] == "rank-drift"
+    assert [(f["rule"], Path(f["locations"][0]["file"]).name) for f in report["findings"]] == [(rule, "wrong.py")]
+    assert f"error[{rule}]" in Path("a.html").read_text("utf-8")
+    assert json.loads(Path("a.sarif").read_text())["runs"][0]["results"][0]["ruleId"] == rule
 
 
 def test_the_docs_link_to_every_page_with_its_own_summary():
     rows = re.findall(r"^\| \[`(.+?)`\]\((.+?)\) \| (.+?) \|", (ROOT / "docs" / "rules.md").read_text(), re.MULTILINE)
     linked = {rule: ((ROOT / "docs" / link).read_text(), summary) for rule, link, summary in rows}
-    assert linked == {rule: (rule_pages.markdown(rule), rule_pages.summary(rule)) for rule in NAMES}
+    pages = {rule: (rule_pages.markdown(rule), rule_pages.summary(rule)) for rule in NAMES}
+    assert linked == pages, "run python docs/update_rules.py"

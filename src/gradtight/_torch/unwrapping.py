@@ -70,3 +70,8 @@ def set_buffer_broadcasts(modules: Iterable[nn.Module], flags: list[bool]) -> No
 
 def _ddp_wrappers(modules: Iterable[nn.Module]) -> list[DistributedDataParallel]:
     return [module for module in submodules(modules) if isinstance(module, DistributedDataParallel)]
+
+
+def is_shard(parameter: object) -> bool:
+    """A DTensor, or a parameter of the first FSDP, which marks its shards only by these attributes."""
+    return any(hasattr(parameter, name) for name in ("placements", "_fsdp_flattened", "_is_flat_param"))

@@ -1,1 +1,1 @@
-"""The ledger of what is in each gradient, and the rules that read it."""
+"""The audit: an observer tells what a program does, a ledger follows each gradient, and rules judge both."""

@@ -1,33 +1,42 @@
-"""An audit of this process: the observer, feeding a ledger."""
+"""An audit of this process: the observer feeds the ledger, and that the rules."""
 
 from collections.abc import Callable
+from typing import Any
 
+from gradtight.audit import rules
+from gradtight.audit.judge import REPORT_IT, Judge, judge_processes
 from gradtight.audit.ledger.ledger import Ledger
-from gradtight.audit.observer.nan_origin import NanOriginProbe
-from gradtight.audit.observer.nan_weights import NanWeights
 from gradtight.audit.observer.observer import Observer
-from gradtight.audit.observer.replicas import Replicas
-from gradtight.audit.observer.schedulers import Schedulers
+from gradtight.audit.observer.probe import Probe
 from gradtight.audit.observer.trace.stale import StaleWeightsProbe
 from gradtight.audit.record import Report
-from gradtight.audit.summary import REPORT_IT, summarise
+from gradtight.audit.summary import summarise
+
+# An error's first line may hold a whole tensor.
+_LONGEST_HEADLINE = 200
 
 
 class Auditor:
     def __init__(self, stepped: Callable[[], object] = lambda: None) -> None:
         self.ledger = Ledger()
-        self.observer = Observer(
-            self.ledger.fold, stepped, [NanWeights, NanOriginProbe, StaleWeightsProbe, Replicas, Schedulers]
-        )
-        self.replicas = next(probe for probe in self.observer.probes if isinstance(probe, Replicas))
+        self._judge = Judge(self.ledger)
+        self.observer = Observer(self.ledger.record, stepped, [StaleWeightsProbe, *rules.probe_classes(Probe)])
 
     def report(self, error: BaseException | None, complete: bool) -> Report:
+        """The whole report, for a program of this one process."""
+        report, states = self.partial_report(error, complete)
+        judge_processes([(0, states)], report)
+        return report
+
+    def partial_report(self, error: BaseException | None, complete: bool) -> tuple[Report, dict[str, Any]]:
+        """What this process shows by itself, and the rules' states, to be judged with those of the others."""
         self.ledger.history.complete = complete and error is None
-        report = summarise(self.ledger)
+        report = summarise(self.ledger, self._judge)
+        states = self._judge.states(report)
         report.steps = self.observer.steps
         report.unchecked += self.observer.unchecked()
         report.withhold(f"{failure}; {REPORT_IT}" for failure in self.observer.failures())
         if error is not None:
-            headline = next(iter(str(error).splitlines()), "")[:200]
+            headline = next(iter(str(error).splitlines()), "")[:_LONGEST_HEADLINE]
             report.failure = f"{type(error).__name__}: {headline}".removesuffix(": ")
-        return report
+        return report, states

@@ -1,4 +1,7 @@
-"""What the observer tells of a program: plain records that hold no tensor. Nothing here imports torch."""
+"""What the observer tells of a program, in plain records. Nothing here imports torch.
+
+An event that only one rule needs is defined in that rule's folder, with the probe that emits it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -8,6 +11,8 @@ from gradtight.probe.sites import Site
 
 @dataclass(eq=False)
 class Param:
+    """A leaf tensor that has had gradient, or that an optimizer holds."""
+
     name: str
     shape: tuple[int, ...] = ()
     made: Site | None = None
@@ -29,6 +34,8 @@ Params = frozenset[Param]
 
 @dataclass(eq=False)
 class Opt:
+    """An optimizer that does its own stepping; a wrapper is not one."""
+
     name: str
     kind: str = "Optimizer"
     made: Site | None = None
@@ -44,15 +51,7 @@ class Opt:
         return self.number
 
 
-@dataclass(eq=False)
-class Schedule:
-    kind: str
-    made: Site | None
-    drives: frozenset[Opt] = frozenset()
-    holds: frozenset["Schedule"] = frozenset()
-    """The schedulers that it steps in their turn, as a `SequentialLR` does."""
-    functions: tuple[object, ...] = ()
-    """The code of the functions that give it its shape, as a `LambdaLR` has."""
+Opts = frozenset[Opt]
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class StopGradient:
 
 @dataclass(frozen=True)
 class Term:
-    """An addend of a loss that was computed from parameters behind a cut."""
+    """An addend of a loss that was computed from parameters behind a stop-gradient."""
 
     site: Site
     live: Params
@@ -93,7 +92,7 @@ class StaleWeights:
 
 @dataclass
 class GraphSummary:
-    """What a close look at one backward's graph shows."""
+    """What a full trace shows of one backward's graph."""
 
     reached: Params = frozenset()
     order: frozenset[tuple[Opt, Opt]] = frozenset()
@@ -107,12 +106,12 @@ class GraphSummary:
     solo: Params = frozenset()
     """Parameters of no optimizer that have a term to themselves."""
     measuring: Params = frozenset()
-    """Parameters of no optimizer that make a loss's target, or judge both a network's output and plain data."""
+    """Parameters of no optimizer that make a loss's target, or score both a network's output and plain data."""
     first_layers: Params = frozenset()
     """Parameters that were applied to plain data since the last backward."""
     differentiated: Params = frozenset()
     """Behind an `autograd.grad` with `create_graph`, whose result may rightly not depend on them all."""
-    meetings: frozenset[frozenset[Opt]] = frozenset()
+    meetings: frozenset[Opts] = frozenset()
     """Pairs whose networks run side by side, and whose outputs meet inside one term."""
     shares: frozenset[Site] = frozenset()
     """Earlier backward passes through the same forward."""
@@ -121,7 +120,7 @@ class GraphSummary:
     tapped: bool = False
     """A hook takes the gradient of something other than a parameter."""
     traced: bool = False
-    """The forward was followed operation by operation, so `cuts`, `terms` and `tapped` are complete."""
+    """The forward was followed operation by operation, so `stops`, `terms` and `tapped` are complete."""
     made: Site | None = None
     stops: dict[StopGradient, Params] = field(default_factory=dict)
     terms: list[Term] = field(default_factory=list)
@@ -132,7 +131,7 @@ class GraphSummary:
     scaled_penalty: tuple[Site, float] | None = None
     """An `autograd.grad` of a scaled loss whose result is in this loss, still scaled."""
     stale: list[StaleWeights] = field(default_factory=list)
-    work: dict[frozenset[Opt], float] = field(default_factory=dict)
+    work: dict[Opts, float] = field(default_factory=dict)
     """Multiplications of the backward, by the optimizers whose gradient needs them."""
 
 
@@ -152,25 +151,17 @@ class Backward:
     finite: bool = True
 
 
-@dataclass(frozen=True)
-class NanOrigin:
-    """The operation that first made a NaN or Inf."""
-
-    operation: str | None
-    site: Site | None
-    in_backward: bool
-
-
 @dataclass(slots=True)
 class OptimizerStep:
     opt: Opt
     site: Site
     trainable: Params
     skipped: bool = False
+    """By a loss scaler."""
     grad_scale: float = 1.0
+    """What a fused optimizer divides the gradient by."""
     norm: float | None = None
     non_finite: Params = frozenset()
-    culprit: NanOrigin | None = None
     again: bool = False
     """A further round of one call, as L-BFGS makes."""
     traced: bool = False
@@ -202,7 +193,7 @@ class Assign:
 
     params: Params
     computed: bool = True
-    """False for zeros, and for what is merely found in `.grad` after a doze."""
+    """False for zeros, and for what is merely found in `.grad` after unexamined steps."""
 
 
 @dataclass(slots=True)
@@ -230,17 +221,9 @@ class Edit:
 
 
 @dataclass(slots=True)
-class NonFiniteWeights:
-    """Weights that this optimizer has stepped are NaN or Inf."""
-
-    opt: Opt
-    params: Params
-    lost_eps: tuple[float, str] | None
-    """The optimizer's eps and the weights' dtype, if the one rounds to 0 in the other."""
-
-
-@dataclass(slots=True)
 class Rescale:
+    """The program's own code has multiplied these gradients."""
+
     params: Params
     factor: float
 
@@ -279,21 +262,6 @@ class Forward:
 
 
 @dataclass(slots=True)
-class SchedulerStep:
-    """A scheduler has stepped; without a site, it has only been found."""
-
-    schedule: Schedule
-    site: Site | None = None
-
-
-@dataclass(slots=True)
-class Epoch:
-    """A pass over a DataLoader has had steps in it, or has run to its end after them."""
-
-    finished: bool
-
-
-@dataclass(slots=True)
 class UnexaminedSteps:
     """These steps went unexamined, and so did whatever happened to the gradients meanwhile."""
 
@@ -305,9 +273,3 @@ class Freed:
     """The program has let go of this."""
 
     thing: Param | Opt
-
-
-Event = (
-    Backward | OptimizerStep | Clear | Read | Assign | PutBack | Rescale | Unscale | ScaleRead | Clip
-    | Move | Edit | NonFiniteWeights | Forward | SchedulerStep | Epoch | UnexaminedSteps | Freed
-)  # fmt: skip

@@ -7,12 +7,17 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from gradtight.audit.events import Opt, Param, StopGradient
-from gradtight.audit.ledger.history import Loss
+from gradtight.audit.ledger.history import LossHistory
 from gradtight.audit.record import Severity
 from gradtight.probe.sites import Site
 
+# More names than this do not fit a headline.
+_MOST_NAMES = 3
 
-class Spot(NamedTuple):
+
+class FaultLocation(NamedTuple):
+    """A call that has a part in a fault. One without a site is left out of the report."""
+
     site: Site | None
     role: str
     note: str = ""
@@ -20,16 +25,18 @@ class Spot(NamedTuple):
 
 @dataclass
 class Fault:
-    rule: str
     severity: Severity
     message: str
     fix: str
-    spots: list[Spot]
+    locations: list[FaultLocation]
     count: int = 1
     opt: Opt | None = None
     params: Iterable[Param] = ()
-    loss: Loss | None = None
-    cuts: frozenset[StopGradient] = field(default_factory=frozenset)
+    loss: LossHistory | None = None
+    stops: frozenset[StopGradient] = frozenset()
+    """The stop-gradients that it blames."""
+    rule: str = field(init=False)
+    """Filled in by the judge."""
 
 
 def natural(name: str) -> list[str]:
@@ -45,18 +52,18 @@ def networks(params: Iterable[Param]) -> list[str]:
     found = []
     for names in groups.values():
         common = [parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*names, strict=False))]
-        parts = sorted({name[len(common)] for name in names if len(name) > len(common) + 1}, key=natural)
-        whole = all(len(name) > len(common) + 1 for name in names)
+        children = sorted({name[len(common)] for name in names if len(name) > len(common) + 1}, key=natural)
+        all_in_children = all(len(name) > len(common) + 1 for name in names)
         if len(names) == 1:
             found.append(".".join(common))
-        elif whole and len(parts) <= 3 and not all(map(str.isdecimal, parts)):
-            found += [".".join([*common, part, "*"]) for part in parts]
+        elif all_in_children and len(children) <= _MOST_NAMES and not all(map(str.isdecimal, children)):
+            found += [".".join([*common, child, "*"]) for child in children]
         else:
             found.append(".".join([*common, "*"]))
     return found
 
 
-def listed(names: Iterable[str], most: int = 3) -> str:
+def listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
     found = list(names)
     if len(found) > most:
         return f"{', '.join(found[:most])} and {len(found) - most} more"

@@ -2,13 +2,12 @@
 
 import json
 import signal
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from gradtight.audit.faults import listed
-from gradtight.audit.record import SEVERITIES, Finding, Location, Report
-from gradtight.audit.rules import rank_drift
+from gradtight.audit.judge import judge_processes
+from gradtight.audit.record import Report
 from gradtight.audit.summary import distinct
 from gradtight.launch.command import Outcome
 
@@ -18,14 +17,12 @@ def merge(outcome: Outcome) -> Report:
     processes.sort(key=lambda process: process["rank"])
     reports = [Report.from_dict(process["report"]) for process in processes]
     main = max(reports, key=lambda report: report.steps, default=Report())
-    findings = list(main.findings)
     for report in reports:
-        for finding in () if report is main else report.findings:
-            finding.loss = _same_loss(finding.loss, report, main)
-            findings.append(finding)
-    findings += _drifts(processes)
-    main.findings = sorted(distinct(findings), key=lambda finding: SEVERITIES.index(finding.severity))
+        if report is not main:
+            main.findings += [replace(each, loss=_same_loss(each.loss, report, main)) for each in report.findings]
     main.unchecked = list(dict.fromkeys(line for report in reports for line in report.unchecked))
+    judge_processes([(process["rank"], process["states"]) for process in processes], main)
+    main.findings = distinct(main.findings)
     main.withhold([line for report in reports for line in report.withheld])
     main.withhold([*outcome.problems, *outcome.unfinished, *outcome.absent])
     if outcome.stopped:
@@ -47,6 +44,7 @@ def _cut_short(processes: list[dict[str, Any]]) -> list[str]:
 
 
 def _same_loss(key: str | None, source: Report, target: Report) -> str | None:
+    """The id that `target` has for a loss of `source`."""
     wanted = [(loss.location, loss.reaches) for loss in source.losses if loss.id == key]
     return next((loss.id for loss in target.losses if (loss.location, loss.reaches) in wanted), None)
 
@@ -61,18 +59,3 @@ def _failure(outcome: Outcome, reports: list[Report]) -> str | None:
         causes = [report.failure for report in sorted(reports, key=lambda r: not r.losses) if report.failure]
         return causes[0] if causes else f"exit status {outcome.returncode}"
     return None
-
-
-def _drifts(processes: list[dict[str, Any]]) -> Iterator[Finding]:
-    runs: Counter[tuple[str, int]] = Counter()
-    groups: dict[object, list[rank_drift.Replica]] = defaultdict(list)
-    for process in processes:
-        # A command may run several jobs on one port, one after the other.
-        runs[process["job"], process["rank"]] += 1
-        for index, data in enumerate(process["replicas"]):
-            places = {key: data[key] and Location(**data[key]) for key in ("step", "backward")}
-            places["definitions"] = [place and Location(**place) for place in data["definitions"]]
-            key = process["job"], runs[process["job"], process["rank"]], index
-            groups[key].append(rank_drift.Replica(**{**data, **places}))
-    for replicas in groups.values():
-        yield from rank_drift.check(replicas)

@@ -3,10 +3,11 @@
 import linecache
 from pathlib import Path
 
-from gradtight.audit.faults import Spot
+from gradtight.audit.faults import FaultLocation
 from gradtight.audit.record import Location, Report
 from gradtight.probe.sites import Line, Site
 
+# More than these would not fit a screen: lines of a finding, and characters of generated or minified code.
 _MOST_LOCATIONS = 6
 _LONGEST_SOURCE = 400
 _ACTIONS = ("backward", "step", "clear", "clip")
@@ -26,11 +27,12 @@ def locate(site: Site, role: str, note: str = "") -> Location:
     return _location(site.line, role, note)
 
 
-def locations(spots: list[Spot]) -> list[Location]:
-    """The user's line for each spot, then the lines that called those, as a helper's own say little."""
-    sited = [(spot.site, spot.role, spot.note) for spot in spots if spot.site]
+def locations(calls: list[FaultLocation]) -> list[Location]:
+    """The user's line for each call, then the lines that called those, as a helper's own say little."""
+    sited = [(site, role, note) for site, role, note in calls if site]
     actions = [site for site, role, _ in sited if role in _ACTIONS]
     backwards, steps = ({site.line for site, role, _ in sited if role == wanted} for wanted in ("backward", "step"))
+    # One line that runs both, such as `trainer.fit()`, shows nothing: the library's own line is shown as well.
     loops = backwards & steps
     found: dict[Line, Location] = {}
     for site, role, note in sited:

@@ -2,13 +2,24 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Protocol, TypeVar
 
 from gradtight.errors import GradtightError
 
 FORMAT = 1
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
+
+
+class _HasSeverity(Protocol):
+    severity: Severity
+
+
+T = TypeVar("T", bound=_HasSeverity)
+
+
+def gravest_first(findings: Iterable[T]) -> list[T]:
+    return sorted(findings, key=lambda finding: SEVERITIES.index(finding.severity))
 
 
 @dataclass

@@ -3,73 +3,67 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, listed, named, natural, networks
-from gradtight.audit.judge import judge
-from gradtight.audit.ledger.history import Course, History, Loss
+from gradtight.audit.judge import Judge
+from gradtight.audit.ledger.history import History, LossHistory, OptimizerHistory
 from gradtight.audit.ledger.ledger import Ledger
 from gradtight.audit.places import locate, locations
 from gradtight.audit.record import EventSeen, Finding, LossSeen, OptimizerSeen, Report
 from gradtight.probe.sites import Site
 
-REPORT_IT = "that is a bug in gradtight: please report it, with your version of torch"
 _PACKAGE = Path(__file__).parent.parent
+# What a report's pictures can hold: losses or optimizers, optimizers from one line, and events of an iteration.
 _MOST_SHOWN = 64
 _MOST_REMAKES = 3
 _LONGEST_ITERATION = 200
 
 
-def summarise(ledger: Ledger) -> Report:
-    history = ledger.history
+def summarise(ledger: Ledger, judge: Judge) -> Report:
+    history, report = ledger.history, Report()
     _tell_apart(list(history.losses.values())[:_MOST_SHOWN])
-    faults, failed_rules = judge(history)
-    unchecked = _done_by_hand(history)
-    if history.overflowed:
-        unchecked.append("optimizers, parameters or patterns beyond the first few thousand, or long let go of")
-    active = dict.fromkeys([*_without_remakes(history.courses), *(fault.opt for fault in faults if fault.opt)])
+    faults = judge.faults(report)
+    active = dict.fromkeys([*_without_remakes(history), *(fault.opt for fault in faults if fault.opt)])
     seen = [loss for loss in history.losses.values() if loss.writes and loss.writes <= active.keys()]
     shown = dict.fromkeys([*seen[:_MOST_SHOWN], *(fault.loss for fault in faults if fault.loss)])
     ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
-    if dozed := sum(course.unexamined for course in history.courses.values()):
-        unchecked.append(f"{dozed:,} steps that repeated a known pattern, except for changes of that pattern")
-    report = Report(
-        findings=distinct(_finding(fault, ids, dozed > 0) for fault in faults),
-        unchecked=unchecked,
-        optimizers=[_optimizer(opt, history.course(opt)) for opt in active],
-        losses=[_loss(loss, ids[loss]) for loss in shown],
-        iteration=[
-            EventSeen(kind, locate(site, kind) if site else None, _names(opts), ids.get(loss) if loss else None)
-            for kind, site, opts, loss in ledger.timeline.iteration()[:_LONGEST_ITERATION]
-        ],
-    )
-    report.withhold(f"{rule}; {REPORT_IT}" for rule in failed_rules)
+    unexamined = sum(stats.unexamined for stats in history.optimizers.values())
+    report.findings = distinct(_finding(fault, ids, sampled=unexamined > 0) for fault in faults)
+    report.unchecked += _unchecked(history, unexamined)
+    report.optimizers = [_optimizer(opt, history.of(opt)) for opt in active]
+    report.losses = [_loss(loss, ids[loss]) for loss in shown]
+    report.iteration = [
+        EventSeen(kind, locate(site, kind) if site else None, _names(opts), ids.get(loss) if loss else None)
+        for kind, site, opts, loss in ledger.timeline.iteration()[:_LONGEST_ITERATION]
+    ]
     return report
 
 
-def _done_by_hand(history: History) -> list[str]:
+def _unchecked(history: History, unexamined: int) -> Iterator[str]:
     # An Updater also assigns `.grad`, but only what its own backward gave.
-    mixes = (mix for mix in history.mixes.values() if not _by_an_updater(mix.site))
-    assigned = {mix.opt.name.partition("#")[0] for mix in mixes if any(part.loss is None for part in mix.params)}
-    moved = {param for params in history.orphans.values() for param in params if history.by_hand(param)}
-    moved -= history.hooked  # FSDP's gathered copies, whose shards an optimizer steps on
-    lines = []
+    steps = (sources for sources in history.step_sources.values() if not _by_an_updater(sources.site))
+    assigned = {step.opt.name.partition("#")[0] for step in steps if any(source.loss is None for source in step.params)}
     if assigned:
-        lines.append(f"the gradient that the program assigns for {listed(sorted(assigned, key=natural))}")
-    if moved:
-        lines.append(f"the updates of {named(moved)}, which no optimizer makes")
-    return lines
+        yield f"the gradient that the program assigns for {listed(sorted(assigned, key=natural))}"
+    updated = {param for params in history.unowned.values() for param in params if history.updates_by_hand(param)}
+    if updated := updated - history.hooked:  # those are FSDP's gathered copies, whose shards an optimizer steps on
+        yield f"the updates of {named(updated)}, which no optimizer makes"
+    if history.overflowed:
+        yield "optimizers, parameters or patterns beyond the first few thousand, or long let go of"
+    if unexamined:
+        yield f"{unexamined:,} steps that repeated a known pattern, except for changes of that pattern"
 
 
 def _by_an_updater(site: Site) -> bool:
     return any(Path(line.file).is_relative_to(_PACKAGE) for line in site.lines)
 
 
-def _tell_apart(losses: list[Loss]) -> None:
+def _tell_apart(losses: list[LossHistory]) -> None:
     """Losses that pass through one helper all have its name for them, and differ in the line that calls it."""
-    namesakes: dict[object, list[Loss]] = defaultdict(list)
+    namesakes: dict[object, list[LossHistory]] = defaultdict(list)
     for loss in losses:
         namesakes[loss.name or loss.site.line].append(loss)
     for group in namesakes.values():
@@ -78,14 +72,14 @@ def _tell_apart(losses: list[Loss]) -> None:
             loss.caller = next((line.number for line in own if line.user), None)
 
 
-def _without_remakes(courses: dict[Opt, Course]) -> list[Opt]:
+def _without_remakes(history: History) -> list[Opt]:
     """An inner loop may make its optimizer anew each time. The first few stand for the rest."""
     made: Counter[object] = Counter()
     shown = []
-    for opt, course in courses.items():
+    for opt, stats in history.optimizers.items():
         key = opt.made, opt.name.partition("#")[0]
         made[key] += 1
-        if (course.steps or course.waiting) and made[key] <= _MOST_REMAKES:
+        if (stats.steps or stats.waiting) and made[key] <= _MOST_REMAKES:
             shown.append(opt)
     return shown[:_MOST_SHOWN]
 
@@ -101,13 +95,13 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
     return list(found.values())
 
 
-def _finding(fault: Fault, ids: dict[Loss, str], dozed: bool) -> Finding:
+def _finding(fault: Fault, ids: dict[LossHistory, str], sampled: bool) -> Finding:
     return Finding(
         fault.rule,
         fault.severity,
-        re.sub(r"(?<=\d) (steps|backward passes)\)$", r" examined \1)", fault.message) if dozed else fault.message,
+        re.sub(r"(?<=\d) (steps|backward passes)\)$", r" examined \1)", fault.message) if sampled else fault.message,
         fault.fix,
-        locations(fault.spots),
+        locations(fault.locations),
         fault.count,
         fault.opt.name if fault.opt else None,
         [param.name for param in fault.params],
@@ -115,19 +109,19 @@ def _finding(fault: Fault, ids: dict[Loss, str], dozed: bool) -> Finding:
     )
 
 
-def _optimizer(opt: Opt, course: Course) -> OptimizerSeen:
+def _optimizer(opt: Opt, stats: OptimizerHistory) -> OptimizerSeen:
     elements = sum(math.prod(param.shape) for param in opt.params)
-    norms = [(step, norm if math.isfinite(norm) else None) for step, norm in course.norms]
+    norms = [(step, norm if math.isfinite(norm) else None) for step, norm in stats.norms]
     covered = networks(opt.params)
     return OptimizerSeen(
-        opt.name, opt.kind, covered, len(opt.params), elements, course.steps + course.unexamined, course.skipped, norms
+        opt.name, opt.kind, covered, len(opt.params), elements, stats.steps + stats.unexamined, stats.skipped, norms
     )
 
 
-def _loss(loss: Loss, key: str) -> LossSeen:
+def _loss(loss: LossHistory, key: str) -> LossSeen:
     feeds = {opt.name: count for opt, count in loss.used.items()}
     order = sorted((first.name, second.name) for first, second in loss.order)
-    by_hand = _names(loss.read.keys() - loss.used.keys())
+    by_hand = _names(loss.used_by_hand.keys() - loss.used.keys())
     place = locate(loss.site, "backward")
     return LossSeen(key, loss.label, place, loss.count, _names(loss.writes), feeds, by_hand, order)
 

@@ -2,16 +2,18 @@
 
 import json
 import traceback
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
 
+from gradtight.atomic import replacing
 from gradtight.audit.auditor import Auditor
-from gradtight.audit.places import locate
-from gradtight.audit.rules.rank_drift import Replica
 from gradtight.launch.process import Process
 from gradtight.probe.sites import author_of, call_site
+
+# A process that is killed, as when another rank fails, has no chance to finish. So it saves at this step, which is
+# the first at which the rules have a pattern to judge, and at each doubling.
+_FIRST_SAVE = 4
 
 
 class _Watcher:
@@ -30,49 +32,20 @@ class _Watcher:
     def _stepped(self) -> None:
         self._process.count_step()
         steps = self._auditor.observer.steps
-        # A process that is killed, as when another rank fails, has no chance to finish.
-        if steps >= 4 and steps.bit_count() == 1:
+        if steps >= _FIRST_SAVE and steps.bit_count() == 1:
             self._save(None, complete=False)
 
     def _save(self, error: BaseException | None, complete: bool) -> None:
         observer = self._auditor.observer
         waiting = [] if complete else observer.yet_to_step()
-        if not (observer.steps or self._auditor.ledger.history.losses or error or waiting or observer.failures()):
+        report, states = self._auditor.partial_report(error, complete)
+        if not (observer.steps or self._auditor.ledger.history.losses or states or error or waiting or report.withheld):
             return
-        report = self._auditor.report(error, complete)
         if error is not None and not _raised_by_autograd(error):
             report.failure = _without_message(error)
-        content = {
-            "report": report.to_dict(),
-            "waiting": waiting,
-            "rank": self._process.rank,
-            "job": self._auditor.replicas.job,
-            "replicas": [asdict(replica) for replica in self._replicas()],
-        }
-        partial = self._process.output.with_suffix(".partial")
-        partial.write_text(json.dumps(content), encoding="utf-8")
-        partial.replace(self._process.output)
-
-    def _replicas(self) -> list[Replica]:
-        history = self._auditor.ledger.history
-        found = []
-        for opt, samples in self._auditor.replicas.samples.items():
-            losses = [loss for loss in history.losses.values() if opt in loss.used or opt in loss.read]
-            found.append(
-                Replica(
-                    self._process.rank,
-                    opt.name,
-                    [param.name for param in opt.params],
-                    locate(samples.site, "step", "steps on each rank"),
-                    locate(losses[-1].site, "backward") if losses else None,
-                    [locate(param.made, "definition", "makes them") if param.made else None for param in opt.params],
-                    samples.groups,
-                    samples.constant,
-                    {str(step): values for step, values in samples.gradients.items()},
-                    {str(step): values for step, values in samples.weights.items()},
-                )
-            )
-        return found
+        content = {"report": report.to_dict(), "waiting": waiting, "rank": self._process.rank, "states": states}
+        with replacing(self._process.output) as partial:
+            partial.write_text(json.dumps(content), encoding="utf-8")
 
 
 def _without_message(error: BaseException) -> str:

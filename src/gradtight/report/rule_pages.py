@@ -1,9 +1,9 @@
-"""Each rule's page. The Markdown files in `rules/` are the one source for `explain`, SARIF and the docs."""
+"""Each rule's page. The README.md in a rule's folder is the one source for `explain`, SARIF and the docs."""
 
 from difflib import get_close_matches
 from importlib.resources import files
 
-from gradtight.audit.rules import NAMES
+from gradtight.audit.rules import NAMES, folder_of
 from gradtight.errors import GradtightError
 from gradtight.report.style import paint
 
@@ -17,7 +17,7 @@ def check_name(rule: object) -> None:
 
 def markdown(rule: str) -> str:
     check_name(rule)
-    return files(__package__).joinpath("rules", f"{rule}.md").read_text(encoding="utf-8")
+    return files("gradtight.audit.rules").joinpath(folder_of(rule), "README.md").read_text(encoding="utf-8")
 
 
 def summary(rule: str) -> str:

@@ -36,7 +36,7 @@ def run(order, norm=5.0):
 )
 def test_clips_that_cannot_work(order, words):
     (fault,) = run(order)
-    assert (fault.rule, fault.opt.name, fault.spots[0].site) == ("clip", "opt_g", at(20))
+    assert (fault.rule, fault.opt.name, fault.locations[0].site) == ("clip", "opt_g", at(20))
     assert fault.severity != "note"
     assert words in fault.message
 

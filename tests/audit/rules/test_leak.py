@@ -20,7 +20,7 @@ def gan(clears_first):
 def test_a_loss_that_only_passes_through_is_left_in_the_discriminator():
     (fault,) = gan(clears_first=False).faults()
     assert (fault.rule, fault.opt.name, fault.count) == ("leak", "opt_d", 5)
-    assert [spot.site.line.number for spot in fault.spots[:2]] == [21, 12]
+    assert [location.site.line.number for location in fault.locations[:2]] == [21, 12]
     assert "opt_d.zero_grad() before line 11" in fault.fix
 
 

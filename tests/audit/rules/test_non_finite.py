@@ -1,6 +1,6 @@
 import pytest
 
-from gradtight.audit import events as e
+from gradtight.audit.rules.non_finite import NanOrigin, SuspectStep
 from tests.audit.story import Story, at, two_players
 
 
@@ -12,9 +12,10 @@ def test_only_the_first_optimizer_to_meet_it_is_blamed():
             story.clear(line, opt)
             story.backward(line + 1, params)
             bad = params if step >= start else frozenset()
-            story.step(line + 2, opt, non_finite=bad, culprit=e.NanOrigin("sqrt", at(5), in_backward=True))
+            story.tell(SuspectStep(NanOrigin("sqrt", at(5), in_backward=True)))
+            story.step(line + 2, opt, non_finite=bad)
     (fault,) = story.faults()
-    assert (fault.rule, fault.opt, fault.spots[0].site) == ("non-finite", opt_g, at(5))
+    assert (fault.rule, fault.opt, fault.locations[0].site) == ("non-finite", opt_g, at(5))
     assert "first at its step 4" in fault.message
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from gradtight.audit.record import Location
-from gradtight.audit.rules.rank_drift import Replica, check
+from gradtight.audit.rules.rank_drift.compare import Replica, compare
 
 SAME, APART, FROM_THE_START, AVERAGED = [0, 0, 0, 0], [0, 1, 2, 3], [1, 1, 1, 1], [0, 1, 0, 1]
 
@@ -36,6 +36,6 @@ def replica(rank, gradients, weights, wrapped):
     ids=["equal", "weights averaged", "bypassed", "unwrapped", "other seeds", "shards", "local SGD"],
 )
 def test_two_ranks(gradients, weights, wrapped, expected):
-    findings = list(check([replica(rank, gradients, weights, wrapped) for rank in (0, 1)]))
+    findings = list(compare([replica(rank, gradients, weights, wrapped) for rank in (0, 1)]))
     assert [finding.severity for finding in findings] == [severity for severity, _ in expected]
     assert all(words in finding.fix for finding, (_, words) in zip(findings, expected, strict=True))

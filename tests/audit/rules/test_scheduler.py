@@ -1,12 +1,12 @@
 import pytest
 
-from gradtight.audit import events as e
+from gradtight.audit.rules.scheduler import Epoch, Schedule, SchedulerStep
 from tests.audit.story import Story, at, network, optimizer, two_players
 
 
 def made(story, opt, kind="StepLR", line=2):
-    schedule = e.Schedule(kind, at(line), frozenset({opt}))
-    story.tell(e.SchedulerStep(schedule))
+    schedule = Schedule(kind, at(line), frozenset({opt}))
+    story.tell(SchedulerStep(schedule))
     return schedule
 
 
@@ -22,7 +22,7 @@ def test_never_stepped(epochs, complete, severity):
     for _ in range(6):
         story.update(10, opt)
     for finished in epochs:
-        story.tell(e.Epoch(finished))
+        story.tell(Epoch(finished))
     assert story.verdicts(complete) == [("scheduler", severity, 2)]
 
 
@@ -34,7 +34,7 @@ def test_a_later_scheduler_may_be_waiting_for_its_turn(holds, expected):
     warm_up.holds = frozenset([decay] * holds)
     for _ in range(6):
         story.update(10, opt)
-        story.tell(e.SchedulerStep(warm_up, at(13)))
+        story.tell(SchedulerStep(warm_up, at(13)))
     assert story.verdicts() == expected
 
 
@@ -45,7 +45,7 @@ def test_it_drives_an_optimizer_that_has_been_replaced():
     schedule = made(story, old)
     for step in range(8):
         story.update(10, old if step < 4 else new)
-        story.tell(e.SchedulerStep(schedule, at(13)))
+        story.tell(SchedulerStep(schedule, at(13)))
     assert story.verdicts() == [("scheduler", "error", 13)]
 
 
@@ -58,5 +58,5 @@ def test_two_on_one_optimizer_and_none_on_the_other(copied, expected):
         story.update(10, opt_d)
         story.update(20, opt_g)
         for schedule in schedules:
-            story.tell(e.SchedulerStep(schedule, at(30)))
+            story.tell(SchedulerStep(schedule, at(30)))
     assert story.verdicts() == expected

@@ -14,7 +14,7 @@ def run(kind, affects_generator=True, failed=False):
 
 def test_a_step_between_a_forward_and_its_backward():
     (fault,) = run("graph").faults()
-    assert (fault.rule, [spot.site for spot in fault.spots]) == ("stale-graph", [at(12), at(21), at(5)])
+    assert (fault.rule, [location.site for location in fault.locations]) == ("stale-graph", [at(12), at(21), at(5)])
     assert "torch does not notice" in fault.message
 
 

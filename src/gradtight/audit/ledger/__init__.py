@@ -1,1 +1,1 @@
-"""Where each gradient came from, and what became of it."""
+"""Where each gradient came from, and what became of it. What one rule alone needs is in that rule's folder."""

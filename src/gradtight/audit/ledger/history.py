@@ -1,28 +1,50 @@
-"""What the ledger has learnt from a run: tallies of what repeats, whose size does not grow with its length."""
+"""What the ledger has learnt from a run: counts of what repeats, whose size does not grow with the run's length."""
 
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
-from gradtight.audit.events import NanOrigin, NonFiniteWeights, Opt, Param, Schedule, StaleWeights, StopGradient, Term
+from gradtight.audit.events import Opt, Opts, Param, Params, StopGradient
 from gradtight.probe.sites import Site
 
-Opts = frozenset[Opt]
+K = TypeVar("K")
+T = TypeVar("T")
 
-
-@dataclass
-class Losing:
-    """How often a loss's gradient was cleared unused, and before which of the optimizer's steps."""
-
-    first: int
-    last: int
-    site: Site | None
-    count: int = 0
-    steps: int = 1
+# Far more losses or kinds of step than a loop has; only a program that makes new ones without end gets there.
+_MOST_PATTERNS = 4096
+# An optimizer that steps on a loss under a quarter as often as another does so by accident, as at a change of stage.
+_FEEDING_SHARE = 0.25
 
 
 @dataclass(eq=False)
-class Loss:
+class Record:
+    """A record to which a rule can attach state of its own. That state goes when the ledger drops the record."""
+
+    states: dict[type, Any] = field(default_factory=dict, init=False)
+
+    def state(self, kind: type[T]) -> T:
+        """This record's instance of a rule's class, made on first use."""
+        state: T | None = self.states.get(kind)
+        if state is None:
+            state = self.states[kind] = kind()
+        return state
+
+
+@dataclass
+class Discards:
+    """How often a loss's gradient was thrown away, and before which of the optimizer's steps."""
+
+    first_step: int
+    last_step: int
+    site: Site | None
+    count: int = 0
+    steps: int = 1
+    """How many different steps it happened before."""
+
+
+@dataclass(eq=False)
+class LossHistory(Record):
     """All the backward passes from one place that write into the same optimizers' parameters."""
 
     site: Site
@@ -31,67 +53,56 @@ class Loss:
     turn: Opts = frozenset()
     """Where one line in a loop serves several optimizers by turns: whose turn has just ended."""
     count: int = 0
+    failed: bool = False
     used: Counter[Opt] = field(default_factory=Counter)
+    """How many of its passes each optimizer has stepped on."""
     used_at_once: Counter[Opt] = field(default_factory=Counter)
-    """Stepped on before any other backward."""
-    primed: Counter[Opt] = field(default_factory=Counter)
+    """Those that it stepped on before any other backward."""
+    cleared_for: Counter[Opt] = field(default_factory=Counter)
     """That optimizer, and no other, was cleared between the last backward and this one, and nobody stepped."""
-    looked: Counter[Opt] = field(default_factory=Counter)
-    """The program's own code has fetched its gradient before any step did: to log it, or to use it."""
-    handed_on: bool = False
-    """After such a look, the program has written a gradient or a weight, so the look may have had an effect."""
+    fetched: Counter[Opt] = field(default_factory=Counter)
+    """The program's own code has read its gradient before any step did: to log it, or to use it."""
+    written_back: bool = False
+    """After such a read, the program has written a gradient or a weight, so the read may have had an effect."""
     kept: bool = False
     """The program has taken its gradient out of `.grad` and held on to it."""
-    lost: dict[Opt, Losing] = field(default_factory=dict)
-    """Cleared without a step or a look."""
-    dropped: dict[Opt, Losing] = field(default_factory=dict)
-    """Cleared without a step."""
-    ignored: dict[Opt, Losing] = field(default_factory=dict)
+    cleared: dict[Opt, Discards] = field(default_factory=dict)
+    """Without a step."""
+    cleared_unread: dict[Opt, Discards] = field(default_factory=dict)
+    """Without a step or a read."""
+    set_aside: dict[Opt, Discards] = field(default_factory=dict)
     """Out of `.grad` during a step, and put back afterwards."""
-    nonzero: set[Opt] = field(default_factory=set)
-    measured: bool = False
     for_input: bool = False
-    """The program has taken an input's gradient after it."""
-    failed: bool = False
-    scaled: bool = False
+    """The program has read an input's gradient after it."""
+    tapped: bool = False
+    """The program takes the gradient of something other than a parameter, by a hook or from an input."""
     caller: int | None = None
     """The line that tells it from another loss of the same name."""
-    # The rest is known from close looks only.
+    # The rest comes from full traces, and sums up the fields of the same names in `GraphSummary`.
     walked: int = 0
+    """The passes whose graph was walked."""
     traced: int = 0
     made: Site | None = None
-    order: set[tuple[Opt, Opt]] = field(default_factory=set)
-    after: dict[Opt, set[Param]] = field(default_factory=dict)
-    on_both: set[tuple[Opt, Opt]] = field(default_factory=set)
-    scores: set[Opt] = field(default_factory=set)
-    solo: set[Param] = field(default_factory=set)
-    measuring: set[Param] = field(default_factory=set)
-    first_layers: Counter[Param] = field(default_factory=Counter)
-    differentiated: set[Param] = field(default_factory=set)
-    meetings: set[Opts] = field(default_factory=set)
-    shares: set[Site] = field(default_factory=set)
-    sums: Counter[Site] = field(default_factory=Counter)
     on_data: bool = False
-    tapped: bool = False
     reached: set[Param] = field(default_factory=set)
-    unblocked: set[Param] = field(default_factory=set)
-    cuts: dict[StopGradient, set[Param]] = field(default_factory=dict)
-    flat: dict[StopGradient, set[Param]] = field(default_factory=dict)
-    terms: dict[tuple[Site, StopGradient, Opts], "Repeat[Term]"] = field(default_factory=dict)
-    stale: dict[tuple[str, Site], "Repeat[StaleWeights]"] = field(default_factory=dict)
-    scaled_penalty: "Repeat[tuple[Site, float]] | None" = None
-    work: dict[Opts, float] = field(default_factory=dict)
+    order: set[tuple[Opt, Opt]] = field(default_factory=set)
+    stops: dict[StopGradient, set[Param]] = field(default_factory=dict)
 
     @property
-    def read(self) -> Counter[Opt]:
-        """The looks that count as a use. One that changes no gradient and no weight is logging, however it is spelt."""
-        return self.looked if self.handed_on else Counter()
+    def used_by_hand(self) -> Counter[Opt]:
+        """The reads that count as a use. One that changes no gradient and no weight is logging, however it is spelt."""
+        return self.fetched if self.written_back else Counter()
+
+    @property
+    def serves(self) -> Opts:
+        """The optimizers whose share of it has ever been used, by a step or by hand."""
+        return frozenset(self.used + self.used_by_hand)
 
     @property
     def feeds(self) -> Opts:
         """The optimizers that step on it as a rule, not just once in a while."""
         most = max(self.used.values(), default=0)
-        return frozenset(opt for opt, count in self.used.items() if 4 * count >= most)
+        return frozenset(opt for opt, count in self.used.items() if count >= _FEEDING_SHARE * most)
 
     @property
     def label(self) -> str:
@@ -100,43 +111,32 @@ class Loss:
         site = self.made if self.made and self.site.in_library and self.made.line.user else self.site
         return f"the loss at line {self.caller or site.line.number}"
 
-    def passes_through(self, opt: Opt) -> bool:
-        frozen = (params for cut, params in self.cuts.items() if cut.how == "frozen")
-        return opt in self.writes or any(not params.isdisjoint(opt.params) for params in (self.reached, *frozen))
+    def stop_before(self, opt: Opt) -> StopGradient | None:
+        """The first stop-gradient between this loss and a parameter of the optimizer."""
+        return next((stop for stop, params in self.stops.items() if not params.isdisjoint(opt.params)), None)
 
 
-T = TypeVar("T")
-
-
-@dataclass
-class Repeat(Generic[T]):
-    """Something seen in close looks. `since` is how many chances there had been before."""
-
-    example: T
-    since: int
-    count: int = 0
-
-
-class Part(NamedTuple):
+class Source(NamedTuple):
     """One ingredient of a step's gradient. Without a loss, the program put it there by hand."""
 
-    loss: Loss | None
+    loss: LossHistory | None
     state: Literal["fresh", "stale", "second-hand"]
     """Unused so far; used by this optimizer before; used by another that shares the parameters."""
 
 
 @dataclass(eq=False)
-class Mix:
-    """All the steps of one optimizer, from one place, on the same ingredients."""
+class StepSources:
+    """All the steps of one optimizer, from one place, whose gradient came from the same sources."""
 
     opt: Opt
     site: Site
-    params: dict[Part, set[Param]]
+    params: dict[Source, set[Param]]
+    """What each source wrote; left empty for the ordinary step, on one fresh source."""
     count: int = 0
-    shares: dict[Part, list[float]] = field(default_factory=lambda: defaultdict(list))
-    """Each part's norm over the sum of the parts' norms, in the steps that were measured."""
+    shares: dict[Source, list[float]] = field(default_factory=lambda: defaultdict(list))
+    """Each source's norm over the sum of their norms, in the latest steps that were measured."""
     cosines: list[float] = field(default_factory=list)
-    """Between the parts, where there are two."""
+    """Between the sources, where there are two."""
 
 
 @dataclass
@@ -150,29 +150,31 @@ class Idle:
 
 
 @dataclass(eq=False)
-class Course:
+class OptimizerHistory(Record):
     """What one optimizer has done."""
 
     steps: int = 0
     unexamined: int = 0
     """Further steps, which repeated a known pattern and were only counted."""
     skipped: int = 0
-    skipped_in_a_row: int = 0
+    """By a loss scaler."""
     empty: int = 0
+    """Steps with no gradient at all."""
     empty_in_a_row: int = 0
     site: Site | None = None
-    cleared: Site | None = None
+    cleared_at: Site | None = None
     clears: int = 0
-    trainable: frozenset[Param] = frozenset()
+    trainable: Params = frozenset()
     trained: set[Param] = field(default_factory=set)
+    """Those that have had gradient in a step."""
     idle: dict[Param, Idle] = field(default_factory=dict)
     longest_idle: Counter[Param] = field(default_factory=Counter)
-    last_loss: Loss | None = None
-    follows: Counter[Loss] = field(default_factory=Counter)
+    last_loss: LossHistory | None = None
+    follows: Counter[LossHistory] = field(default_factory=Counter)
     """The last backward before each step."""
-    preceded: Counter[Loss] = field(default_factory=Counter)
+    preceded: Counter[LossHistory] = field(default_factory=Counter)
     """All the backward passes between any optimizer's step and one of its own."""
-    waiting: Counter[Loss] = field(default_factory=Counter)
+    waiting: Counter[LossHistory] = field(default_factory=Counter)
     """The backward passes that have written its gradients since its last step."""
     longest_wait: int = 0
     first_step: int = 0
@@ -180,122 +182,56 @@ class Course:
     """Both counted in the steps of all optimizers."""
     norms: list[tuple[int, float]] = field(default_factory=list)
     norm_stride: int = 1
-    non_finite: "NonFinite | None" = None
-    culprit: NanOrigin | None = None
-    searches: bool = False
-    """It evaluates the loss several times in a step, and so finds its own step length."""
-
-
-@dataclass
-class NonFinite:
-    step: int
-    site: Site
-    loss: Loss | None
-    params: frozenset[Param]
-    culprit: NanOrigin | None
-    order: int
-    count: int = 0
-
-
-@dataclass(eq=False)
-class Clipping:
-    """All the clips from one place over the same optimizers' gradients in the same state."""
-
-    site: Site
-    given: Opts
-    """Whose parameters it was given."""
-    fresh: Opts
-    spent: Opts
-    """Whose gradients it covered after they had been stepped on."""
-    params: frozenset[Param]
-    covered: set[Param]
-    """The parameters that had gradient."""
-    by_norm: bool
-    count: int = 0
-    bit: int = 0
-    measured: int = 0
-    served: Counter[Opt] = field(default_factory=Counter)
-    """Steps that it clipped."""
-    late: Counter[Opt] = field(default_factory=Counter)
-    early: Counter[tuple[Opt, Loss]] = field(default_factory=Counter)
-    partial: Counter[tuple[Opt, Loss]] = field(default_factory=Counter)
-    """It shortened a sum that the same loss then went on adding to."""
-    missed: Counter[Opt] = field(default_factory=Counter)
-    """Unclipped steps that came next."""
-
-
-@dataclass
-class Misscaled:
-    opt: Opt
-    loss: Loss
-    site: Site
-    at_clip: bool
-    applied: float
-    factor: float
-    unscales: tuple[Site, ...]
-    limit: float
-    """A clip's, when the factor was as above."""
-    count: int = 0
-    asked: bool = False
-    """The program has asked for the scale between the backward and the clip."""
-    follows: bool | None = None
-    """Whether the limit has moved with the scale; None while the scale has stood still."""
-
-
-@dataclass
-class Scheduling:
-    born: int
-    """The step at which it was made."""
-    ticks: int = 0
-    site: Site | None = None
-    idle_ticks: int = 0
-    """The last ticks in a row without a step of its optimizer before them."""
-    driven_steps: int = 0
-    last_tick: int = 0
-
-
-@dataclass
-class Use:
-    site: Site
-    call: Site | None
-    returned: bool
 
 
 @dataclass
 class History:
+    """All that the ledger knows of one process."""
+
     steps: int = 0
+    """Those that were examined."""
     complete: bool = False
     """The program ran to its own end."""
-    losses: dict[tuple[Site, Opts, Opts], Loss] = field(default_factory=dict)
-    courses: dict[Opt, Course] = field(default_factory=dict)
-    mixes: dict[tuple[Opt, Site, frozenset[Part]], Mix] = field(default_factory=dict)
-    clippings: dict[object, Clipping] = field(default_factory=dict)
-    misscaled: dict[object, Misscaled] = field(default_factory=dict)
-    schedules: dict[Schedule, Scheduling] = field(default_factory=dict)
-    orphans: dict[Loss, Counter[Param]] = field(default_factory=dict)
+    losses: dict[tuple[Site, Opts, Opts], LossHistory] = field(default_factory=dict)
+    last_loss: LossHistory | None = None
+    optimizers: dict[Opt, OptimizerHistory] = field(default_factory=dict)
+    step_sources: dict[tuple[Opt, Site, frozenset[Source]], StepSources] = field(default_factory=dict)
+    unowned: dict[LossHistory, Counter[Param]] = field(default_factory=dict)
     """How often each loss has written the gradient of a parameter that no optimizer had."""
-    read: Counter[Param] = field(default_factory=Counter)
+    reads: Counter[Param] = field(default_factory=Counter)
     hooked: set[Param] = field(default_factory=set)
     """Their gradient is taken during the backward, as FSDP does with gathered weights."""
-    moved: Counter[Param] = field(default_factory=Counter)
-    uses: dict[Param, Use] = field(default_factory=dict)
-    ruin: NonFiniteWeights | None = None
-    """The first weights to turn NaN or Inf, if no step had used such a gradient by then."""
-    scale_asked: bool = False
-    epochs_begun: int = 0
-    epochs_finished: int = 0
+    manual_updates: Counter[Param] = field(default_factory=Counter)
+    patterns: int = 0
     overflowed: bool = False
-    """Some tallies were dropped to keep memory bounded."""
+    """Some records were dropped to keep memory bounded."""
 
-    def course(self, opt: Opt) -> Course:
-        if opt not in self.courses:
-            self.courses[opt] = Course()
-        return self.courses[opt]
+    def of(self, opt: Opt) -> OptimizerHistory:
+        if opt not in self.optimizers:
+            self.optimizers[opt] = OptimizerHistory()
+        return self.optimizers[opt]
 
-    def taken(self, param: Param) -> bool:
-        """The program's own code keeps fetching its gradient."""
-        return self.read[param] > 1
+    def add_pattern(self, table: dict[K, T], key: K, record: T) -> T:
+        """Keep the record of something not seen before, if the table has room. A full trace follows it."""
+        self.patterns += 1
+        if len(table) < _MOST_PATTERNS:
+            table[key] = record
+        else:
+            self.overflowed = True
+        return record
 
-    def by_hand(self, param: Param) -> bool:
-        """The program updates it without an optimizer that the probes can see."""
-        return self.moved[param] > 0
+    def keeps_reading(self, param: Param) -> bool:
+        """The program's own code has read its gradient more than once."""
+        return self.reads[param] > 1
+
+    def updates_by_hand(self, param: Param) -> bool:
+        """The program changes it without an optimizer that the probes can see."""
+        return self.manual_updates[param] > 0
+
+
+def held_by(opts: Iterable[Opt]) -> set[Param]:
+    return {param for opt in opts for param in opt.params}
+
+
+def owners_of(params: Iterable[Param]) -> Opts:
+    return frozenset().union(*{param.owners for param in params})

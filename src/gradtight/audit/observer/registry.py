@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.checkpoint import CheckpointFunction
 
 from gradtight._torch.nodes import backward_code
-from gradtight.audit.events import Event, Freed, Opt, Param, Params
+from gradtight.audit.events import Freed, Opt, Param, Params
 from gradtight.audit.observer.origins import Origins
 from gradtight.probe.names import Names
 from gradtight.probe.sites import Site
@@ -79,7 +79,7 @@ def _nothing() -> None: ...
 
 
 class Registry:
-    def __init__(self, origins: Origins, emit: Callable[[Event], object]) -> None:
+    def __init__(self, origins: Origins, emit: Callable[[object], object]) -> None:
         self.leaves: dict[int, Leaf] = {}
         self.owners: dict[int, Owner] = {}
         self.early: list[Names] = []

@@ -1,0 +1,64 @@
+"""What a rule is. Nothing here imports torch."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from gradtight.audit.faults import Fault
+from gradtight.audit.ledger.ledger import Ledger
+from gradtight.audit.record import Finding
+
+T = TypeVar("T")
+
+
+class ProcessState(NamedTuple):
+    """What `Rule.state` returned in one process."""
+
+    rank: int
+    data: Any
+
+
+@dataclass
+class Repeat(Generic[T]):
+    """The first of several like things, and how many there have been."""
+
+    first: T
+    count: int = 0
+
+
+class Rule:
+    """One kind of fault. Each watched process has one instance, and a rule overrides only what it needs.
+
+    It collects bounded plain state in the handlers that it subscribes to the ledger, either on itself or on the
+    ledger's records (`Record.state`). It judges in `faults` if one process shows the fault, and in `findings` if it
+    takes several. Both may be called at any time, again and again, so they must leave that state as it is.
+    """
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.history = ledger.history
+        self.start()
+
+    def start(self) -> None:
+        """Make the rule's state, and call `self.ledger.subscribe(EventClass, handler)`."""
+
+    def faults(self) -> Iterable[Fault]:
+        """What this process has done wrong so far."""
+        return ()
+
+    def state(self) -> Any:
+        """What `findings` needs from this process, as JSON data; empty or None if there is nothing."""
+        return None
+
+    @staticmethod
+    def findings(states: list[ProcessState]) -> Iterable[Finding]:
+        """What the processes show between them. They come by rank, and within a rank in the order of their starts."""
+        return ()
+
+    def explains(self, own: Fault, other: Fault) -> bool:
+        """Whether an error or warning of this rule is the root cause of another fault, which is then left out."""
+        return False
+
+    def is_explained_by(self, own: Fault, other: Fault) -> bool:
+        """The reverse, so that a new rule can give way to an old one without changing it."""
+        return False

@@ -1,0 +1,142 @@
+"""Which operation, in a forward or a backward, first made a NaN or Inf. Only those that can make one are watched."""
+
+import math
+import re
+from collections import deque
+from collections.abc import Iterable
+from functools import partial
+from typing import NamedTuple
+
+from torch import Tensor
+
+from gradtight._torch.node_kinds import is_custom, label, operation
+from gradtight._torch.nodes import Node, inputs_first, saved
+from gradtight.audit.observer.graph_changes import MOST_SITES
+from gradtight.audit.observer.loss_graph import LossGraph
+from gradtight.audit.observer.probe import LiveStep, Observed, Operation, Probe
+from gradtight.audit.rules.non_finite import NanOrigin, SuspectStep
+from gradtight.probe.backwards import BackwardCall
+from gradtight.probe.hooks import Hooks
+from gradtight.probe.sites import Site, call_site
+from gradtight.probe.values import dense, extremes, is_finite
+
+# Nodes whose derivative is infinite somewhere, and functions whose value is.
+_SINGULAR = frozenset(
+    {"Sqrt", "Rsqrt", "Pow", "Div", "Reciprocal", "Log", "Log2", "Log10", "Log1P", "Logit", "Xlogy", "Exp"}
+    | {"Acos", "Asin", "Acosh", "Atanh", "Atan2", "Angle", "Hypot", "Std", "StdMean", "Logsumexp", "CtcLoss"}
+    | {"LinalgSvd", "LinalgEigh", "LinalgCholeskyEx", "LinalgSlogdet", "LinalgInvEx", "LinalgQr"}
+)
+_CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|mean|std|var$|entropy|loss|attention")
+# Each hook costs a few sums. A graph with more singular nodes than the first is watched only in a full trace.
+_MOST_HOOKS, _MOST_HOOKS_TRACED = 64, 256
+# The NaN that a step finds may be from any backward of its accumulation window.
+_BACKWARDS_KEPT = 8
+
+Gradients = Iterable[Tensor | None]
+
+
+class _NodeHooks:
+    """Sums what goes into and out of each node, and waits for those sums only when asked."""
+
+    def __init__(self, hooks: Hooks, origins: Iterable[tuple[Node, NanOrigin]]) -> None:
+        self._sums: list[tuple[NanOrigin, list[Tensor], list[Tensor]]] = []
+        self._handles = [node.register_hook(partial(hooks.run, self._note, origin)) for node, origin in origins]
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+    def origin(self) -> NanOrigin | None:
+        return next(
+            (origin for origin, made, given in self._sums if _all_finite(given) and not _all_finite(made)), None
+        )
+
+    def _note(self, origin: NanOrigin, made: Gradients, given: Gradients) -> None:
+        self._sums.append((origin, _sums(made), _sums(given)))
+
+
+class _Evidence(NamedTuple):
+    """Of one backward."""
+
+    finite_loss: bool
+    in_forward: NanOrigin | None
+    hooks: _NodeHooks | None
+
+
+class OriginProbe(Probe):
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
+        self._in_forward: NanOrigin | None = None
+        self._singular: dict[Site, list[NanOrigin]] = {}
+        """The singular nodes of each backward's graph, at its last full trace."""
+        self._evidence: deque[_Evidence] = deque(maxlen=_BACKWARDS_KEPT)
+
+    def operation(self, operation: Operation) -> None:
+        name, output = operation.name, operation.outputs[0]
+        if self._in_forward or not _CAN_FAIL.search(name) or not output.is_floating_point():
+            return
+        low, high = extremes(output)
+        # -Inf alone is how masks are written, unless a logarithm has made it.
+        bad = not high < math.inf or (low == -math.inf and name.startswith("log") and "softmax" not in name)
+        inputs = (each for each in operation.inputs if each is not output)
+        if bad and all(is_finite(each) or extremes(each)[1] < math.inf for each in inputs):
+            self._in_forward = NanOrigin(name.strip("_"), call_site(), in_backward=False)
+
+    def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:
+        hooks = self._hook_nodes(call, graph)
+        self._evidence.append(_Evidence(call.finite, self._in_forward, hooks))
+        self._in_forward = None
+        if hooks:
+            self.observed.sampling.suspect()
+
+    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
+        if hooks := self._evidence[-1].hooks:
+            hooks.remove()
+
+    def step_ready(self, step: LiveStep) -> None:
+        if step.event and (step.event.norm is None or not math.isfinite(step.event.norm)):
+            self.observed.emit(SuspectStep(self._origin()))
+
+    def _origin(self) -> NanOrigin | None:
+        for finite_loss, in_forward, hooks in self._evidence:
+            in_backward = hooks.origin() if hooks else None
+            if not finite_loss:
+                return in_forward or in_backward or NanOrigin(None, None, in_backward=False)
+            if in_backward:
+                return in_backward
+        return None
+
+    def _hook_nodes(self, call: BackwardCall, graph: LossGraph | None) -> _NodeHooks | None:
+        """Between full traces, only a loss that is known to have a singular operation is walked."""
+        known = self._singular.get(call.site, [])
+        if graph is None and not 0 < len(known) <= _MOST_HOOKS:
+            return None
+        order = graph.edges if graph else inputs_first(loss.grad_fn for loss in call.losses if loss.grad_fn)
+        nodes = [node for node in order if _is_singular(node)][-_MOST_HOOKS_TRACED:]
+        labels = list(map(label, nodes))
+        # Only a traced forward tells each node's line. That holds for as long as the same nodes keep coming.
+        origins = known
+        if [origin.operation for origin in known] != labels:
+            origins = [NanOrigin(name, None, in_backward=True) for name in labels]
+        if graph and (call.site in self._singular or len(self._singular) < MOST_SITES):
+            origins = [o._replace(site=o.site or graph.site_of(node)) for node, o in zip(nodes, origins, strict=True)]
+            self._singular[call.site] = origins
+        return _NodeHooks(self.observed.hooks, zip(nodes, origins, strict=True)) if nodes else None
+
+
+def _is_singular(node: Node) -> bool:
+    name = operation(node)
+    if name == "Div":  # by something that has a gradient
+        return len(node.next_functions) > 1 and node.next_functions[1][0] is not None
+    if type(node).__name__ == "PowBackward0":  # to a plain number
+        return bool(saved(node, "exponent").real < 1)
+    # A function of the program's own may do anything.
+    return name in _SINGULAR or is_custom(node)
+
+
+def _sums(gradients: Gradients) -> list[Tensor]:
+    return [dense(gradient).float().sum() for gradient in gradients if gradient is not None]
+
+
+def _all_finite(sums: list[Tensor]) -> bool:
+    return all(total.isfinite() for total in sums)

@@ -1,0 +1,136 @@
+"""Comparing one optimizer's samples between the ranks of a job."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gradtight.audit.events import Param
+from gradtight.audit.faults import named, times
+from gradtight.audit.record import Finding, Location, Severity
+
+# Equal weights have equal fingerprints but for a sum's order; an all-reduce may round gradients differently by rank.
+_WEIGHT_TOLERANCE, _GRADIENT_TOLERANCE, _NEAR_ZERO = 1e-6, 1e-4, 1e-9
+# Weights may differ in one sample and be broadcast before the next.
+_FEWEST_SAMPLES = 2
+
+
+class _Cause(NamedTuple):
+    severity: Severity
+    remark: str
+    fix: str
+
+
+_BYPASSED = _Cause(
+    "error",
+    "left their gradients different, or they were changed afterwards",
+    "call the DistributedDataParallel wrapper, not its .module, and run the last forward and backward "
+    "before each step outside no_sync; let all ranks edit, skip and step alike",
+)
+_OUTSIDE_WRAPPER = _Cause(
+    "error",
+    "averages only the parameters inside DistributedDataParallel",
+    "put them inside a DistributedDataParallel, or all-reduce their gradients before the step",
+)
+_UNWRAPPED = _Cause(
+    "error",
+    "leaves each rank with its own gradient",
+    "wrap the model in DistributedDataParallel, or all-reduce the gradients before the step",
+)
+_WEIGHTS_ALONE = _Cause(
+    "error",
+    "gives every rank the same gradient",
+    "broadcast the weights once they are made or loaded, and give all ranks the same edits and learning rate",
+)
+_UNSURE = _Cause("note", "", "if they are shards or are averaged now and then, nothing; otherwise synchronise them")
+
+
+@dataclass
+class Replica:
+    """One rank's samples of one optimizer, as in `ReplicaSample`, by the step's number. Each list follows `names`."""
+
+    rank: int
+    optimizer: str
+    names: list[str]
+    step: Location
+    backward: Location | None
+    definitions: list[Location | None]
+    groups: list[list[int] | None]
+    constant: list[bool]
+    gradients: dict[str, list[float | None]]
+    weights: dict[str, list[float | None]]
+
+
+class _Drift(NamedTuple):
+    """Of one parameter between two ranks. The first two count the samples that differ."""
+
+    gradients: int
+    weights: int
+    samples: int
+    from_the_start: bool
+    recovers: bool
+
+
+def compare(replicas: list[Replica]) -> Iterator[Finding]:
+    """`replicas` are the same optimizer on each rank of one job."""
+    first = replicas[0]
+    drifts: dict[int, _Drift] = {}
+    for index, group in enumerate(first.groups):
+        peers = [r for r in replicas[1:] if r.names == first.names and (group is None or r.rank in group)]
+        if found := [drift for peer in peers if (drift := _drift(first, peer, index))]:
+            drifts[index] = max(found, key=lambda drift: drift.gradients)
+    # Weights that differ from the start, in their gradients too, look like shards of a split model.
+    sharded = any(d.from_the_start and d.gradients and first.groups[i] is None for i, d in drifts.items())
+    causes: dict[_Cause, list[int]] = defaultdict(list)
+    for index, drift in drifts.items():
+        causes[_cause(first, index, drift, sharded)].append(index)
+    for cause, indices in causes.items():
+        # Once some weights differ, so does what any backward computes from them.
+        if cause is not _UNSURE or len(causes) == 1:
+            yield _finding(first, cause, indices, drifts[indices[0]])
+
+
+def _drift(first: Replica, second: Replica, index: int) -> _Drift | None:
+    shared = [step for step in first.weights if step in second.weights]
+    steps = [step for step in shared if len(first.weights[step]) == len(second.weights[step]) > index]
+    weights = [_differ(first.weights[s][index], second.weights[s][index], _WEIGHT_TOLERANCE) for s in steps]
+    gradients = [_differ(first.gradients[s][index], second.gradients[s][index], _GRADIENT_TOLERANCE) for s in steps]
+    if sum(weights) < _FEWEST_SAMPLES or first.weights[steps[0]][index] is None:
+        return None
+    # Nothing that no rank trains can drift.
+    if all(replica.gradients[step][index] is None for replica in (first, second) for step in steps):
+        return None
+    # Averaging makes all weights agree at once; under Adam a single one can agree by accident.
+    parted = weights.index(True)
+    recovers = not all(weights[parted:]) and any(first.weights[s] == second.weights[s] for s in steps[parted:])
+    return _Drift(sum(gradients), sum(weights), len(steps), weights[0], recovers)
+
+
+def _differ(first: float | None, second: float | None, tolerance: float) -> bool:
+    if first is None or second is None:
+        return first is not second
+    return math.isfinite(first + second) and not math.isclose(first, second, rel_tol=tolerance, abs_tol=_NEAR_ZERO)
+
+
+def _cause(replica: Replica, index: int, drift: _Drift, sharded: bool) -> _Cause:
+    if drift.recovers:
+        return _UNSURE
+    if not drift.gradients:
+        return _UNSURE if sharded and replica.constant[index] else _WEIGHTS_ALONE
+    if replica.groups[index] is not None:
+        return _BYPASSED
+    if sharded:
+        return _UNSURE
+    return _OUTSIDE_WRAPPER if any(replica.groups) else _UNWRAPPED
+
+
+def _finding(replica: Replica, cause: _Cause, indices: list[int], drift: _Drift) -> Finding:
+    names = [replica.names[index] for index in indices]
+    what = "step on different gradients for" if drift.gradients else "hold different weights for"
+    count = drift.gradients or drift.weights
+    backward = replica.backward and replace(replica.backward, note=cause.remark)
+    definition = None if cause is _BYPASSED else replica.definitions[indices[0]]
+    locations = [place for place in (backward, replica.step, definition) if place]
+    message = f"the ranks {what} {named(map(Param, names))} {times(count, drift.samples, 'sampled steps')}"
+    return Finding("rank-drift", cause.severity, message, cause.fix, locations, count, replica.optimizer, names)

@@ -1,0 +1,96 @@
+"""Learning-rate schedulers, and the epochs that tell whether one has had its turn."""
+
+from types import FunctionType
+from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
+
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from gradtight._torch.data import LoaderIterator, batches_yielded
+from gradtight.audit.observer.probe import Observed, Probe
+from gradtight.audit.rules.scheduler import Epoch, Schedule, SchedulerStep
+from gradtight.probe.sites import Site, call_site
+from gradtight.probe.steps import innermost
+
+
+class SchedulerProbe(Probe):
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
+        self._known: WeakKeyDictionary[LRScheduler, tuple[Schedule, int]] = WeakKeyDictionary()
+        """Each with the step at which it was made."""
+        self._inspected: WeakSet[Schedule] = WeakSet()
+        # Subclasses override `__init__` and `step` without calling the base's, but all set these attributes.
+        observed.hooks.around(LRScheduler, "__setattr__", self._set)
+
+    def found(self, thing: Optimizer | LRScheduler) -> None:
+        if isinstance(thing, LRScheduler):
+            self._add(thing, thing.optimizer, None)
+
+    def _add(self, scheduler: LRScheduler, optimizer: Any, made: Site | None) -> None:
+        schedule = Schedule(type(scheduler).__name__, made)
+        self._known[scheduler] = schedule, self.observed.steps
+        self._emit(schedule, optimizer, None)
+
+    def _set(self, scheduler: LRScheduler, name: str, value: Any) -> None:
+        if name == "optimizer" and scheduler not in self._known:
+            self._add(scheduler, value, call_site())
+        elif name == "last_epoch" and scheduler in self._known:
+            schedule, made_at = self._known[scheduler]
+            if made_at != self.observed.steps:  # `__init__` takes a step of its own
+                self._inspect(scheduler, schedule)
+                self._emit(schedule, scheduler.optimizer, call_site())
+
+    def _inspect(self, scheduler: LRScheduler, schedule: Schedule) -> None:
+        """Once, at its first step, when its `__init__` is sure to have ended."""
+        if schedule not in self._inspected:
+            self._inspected.add(schedule)
+            values = [value if type(value) in (list, tuple) else [value] for value in vars(scheduler).values()]
+            held = [item for items in values for item in items]
+            links = [item for item in held if isinstance(item, LRScheduler) and item in self._known]
+            schedule.holds = frozenset(self._known[link][0] for link in links)
+            codes = [item.__code__ for item in held if isinstance(item, FunctionType)]
+            schedule.functions = tuple((code.co_code, code.co_consts) for code in codes)
+
+    def _emit(self, schedule: Schedule, optimizer: Any, site: Site | None) -> None:
+        # A wrapper shares its groups with the optimizer inside, or copies their rates to it.
+        groups = {id(group) for group in optimizer.param_groups}
+        inner = innermost(optimizer)
+        self.observed.registry.owner(inner)
+        schedule.drives = frozenset(
+            owner.opt
+            for owner in self.observed.registry.owners.values()
+            if (other := owner.optimizer()) and (other is inner or id(other.param_groups[0]) in groups)
+        )
+        self.observed.emit(SchedulerStep(schedule, site))
+
+
+class EpochProbe(Probe):
+    """A pass over a DataLoader is an epoch once a step has been taken in it, which leaves validation out."""
+
+    def __init__(self, observed: Observed) -> None:
+        super().__init__(observed)
+        self._began_at: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
+        self._epochs: WeakSet[Any] = WeakSet()
+        self._last_began_at = -1
+        observed.hooks.around(LoaderIterator, "__next__", self._next_batch, self._got_batch)
+
+    def _next_batch(self, batches: Any) -> Any:
+        now = self.observed.steps
+        if batches_yielded(batches) == 0:
+            self._began_at[batches] = now
+            self._epochs.discard(batches)  # persistent workers keep one iterator
+        elif self._began_at.get(batches, now) < now:
+            began_at = self._began_at.pop(batches)
+            self._epochs.add(batches)
+            if began_at != self._last_began_at:  # loaders that are zipped begin one epoch between them
+                self._last_began_at = began_at
+                self.observed.emit(Epoch(finished=False))
+        return batches
+
+    def _got_batch(self, batches: Any, _: object, error: BaseException | None) -> None:
+        if isinstance(error, StopIteration):
+            self._began_at.pop(batches, None)
+            if batches in self._epochs:
+                self._epochs.remove(batches)
+                self.observed.emit(Epoch(finished=True))

@@ -1,0 +1,64 @@
+"""A step uses gradient that an earlier step of the same optimizer has used."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gradtight.audit.events import Opt
+from gradtight.audit.faults import Fault, FaultLocation, named, times
+from gradtight.audit.ledger.history import OptimizerHistory, StepSources
+from gradtight.audit.rule import Rule
+
+# A run of no more steps has had one chance to reuse a gradient, so there once is the rule.
+_SHORTEST_RUN = 2
+
+
+class StaleGrad(Rule):
+    def faults(self) -> Iterator[Fault]:
+        found: dict[Opt, list[StepSources]] = defaultdict(list)
+        for sources in filter(_has_stale_gradient, self.history.step_sources.values()):
+            found[sources.opt].append(sources)
+        for opt, cases in found.items():
+            commonest = max(cases, key=lambda sources: sources.count)
+            yield _fault(self.history.of(opt), commonest, sum(sources.count for sources in cases))
+
+    def explains(self, own: Fault, other: Fault) -> bool:
+        return other.rule == "leak" and own.opt is other.opt and set(other.params) <= set(own.params)
+
+
+def _has_stale_gradient(sources: StepSources) -> bool:
+    written = sources.params.items()
+    added_to = set().union(*(params for source, params in written if source.loss and source.state == "fresh"))
+    # Zeros put there by hand can stay for ever, as long as no backward adds to them.
+    stale = [source for source, params in written if source.state == "stale" and (source.loss or params & added_to)]
+    return any(source not in sources.shares or max(sources.shares[source]) > 0 for source in stale)
+
+
+def _fault(stats: OptimizerHistory, sources: StepSources, count: int) -> Fault:
+    opt = sources.opt
+    stale = [source for source in sources.params if source.state == "stale"]
+    fresh = [source.loss for source in sources.params if source.state == "fresh" and source.loss]
+    params = {param for source in stale for param in sources.params[source]}
+    share = sum(sources.shares[source][-1] for source in stale if source in sources.shares)
+    harm = f": {share:.0%} of this gradient, by norm, when last measured" if share and fresh else ""
+    loss = min(fresh, key=lambda loss: (len(loss.feeds), loss.site.line.number), default=stale[0].loss)
+    if fresh and loss:
+        accumulates = loss.count > stats.steps + 1
+        when = "after each step" if accumulates else f"before line {loss.site.line.number}"
+        remark = f"adds to what is left in {named(params)}"
+    else:
+        when, remark = "after each step, or step only after a backward", "did not run again in between"
+    where = "" if params >= stats.trained else f", in {named(params)}"
+    return Fault(
+        # A single reuse is usually the last gradient of an earlier stage, so it is only a note.
+        "error" if count > 1 or stats.steps <= _SHORTEST_RUN else "note",
+        f"{opt.name} steps on gradient that it has already used{where} {times(count, max(stats.steps, count + 1))}",
+        f"call {opt.name}.zero_grad() {when}",
+        [
+            FaultLocation(sources.site, "step", f"used it again{harm}"),
+            FaultLocation(loss.site if loss else None, "backward", remark),
+        ],
+        count,
+        opt,
+        params,
+        loss,
+    )

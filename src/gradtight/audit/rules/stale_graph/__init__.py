@@ -1,0 +1,50 @@
+"""Weights change between a forward and its backward, whether torch notices or not."""
+
+from collections.abc import Iterator
+
+from gradtight.audit.events import StaleWeights
+from gradtight.audit.faults import Fault, FaultLocation, named, times
+from gradtight.audit.ledger.changes import GraphWalked
+from gradtight.audit.ledger.history import LossHistory, held_by
+from gradtight.audit.rule import Repeat, Rule
+from gradtight.probe.sites import Site
+
+
+class _StaleGraphs(dict[Site, Repeat[StaleWeights]]):
+    """Of one loss, by the place that changed the weights."""
+
+
+class StaleGraph(Rule):
+    def start(self) -> None:
+        self.ledger.subscribe(GraphWalked, self._note)
+
+    def faults(self) -> Iterator[Fault]:
+        for loss in self.history.losses.values():
+            for seen in loss.state(_StaleGraphs).values():
+                # Wrong gradient that nobody steps on does no harm.
+                if loss.failed or held_by(loss.serves) & seen.first.affected:
+                    yield _fault(loss, seen.first, seen.count)
+                    if loss.failed:  # one cause is enough for the error that ended the program
+                        return
+
+    def _note(self, event: GraphWalked) -> None:
+        known = event.loss.state(_StaleGraphs)
+        for stale in event.graph.stale:
+            if stale.kind == "graph":
+                seen = known.get(stale.changed) or self.history.add_pattern(known, stale.changed, Repeat(stale))
+                seen.count += 1
+
+
+def _fault(loss: LossHistory, stale: StaleWeights, count: int) -> Fault:
+    locations = [
+        FaultLocation(stale.changed, "step" if stale.by else "edit", f"changes {named(stale.weights)} in place"),
+        FaultLocation(loss.site, "backward", "needs the old values"),
+        FaultLocation(stale.forward, "forward", "had used them"),
+    ]
+    who = f"{stale.by.name} steps" if stale.by else f"{named(stale.weights)} is edited"
+    effect = "so torch stops the backward" if loss.failed else "and torch does not notice"
+    message = f"{who} between the forward and the backward of {loss.label}, {effect} "
+    message += times(count, loss.walked, "examined passes")
+    fix = f"run the backward at line {loss.site.line.number} before line {stale.changed.line.number}, "
+    fix += "or compute the loss after it; detach anything that is carried over from an earlier iteration"
+    return Fault("error", message, fix, locations, count, stale.by, stale.weights, loss)
