@@ -103,3 +103,13 @@ def test_a_reader_that_has_left_changes_nothing():
     os.close(writer)
     assert (result.returncode, result.stderr) == (0, b"")
     assert json.loads(Path("diff.json").read_text())["same"]
+
+
+def test_sarif_that_another_tools_results_were_merged_into_stays(tmp_path):
+    command = ["audit", "--sarif", str(path := tmp_path / "all.sarif"), "--", "true"]
+    assert [main(command), main(command)] == [3, 3]
+    log = json.loads(path.read_text())
+    log["runs"].append({"tool": {"driver": {"name": "ruff"}}, "results": []})
+    path.write_text(json.dumps(log))
+    assert main(command) == 2
+    assert json.loads(path.read_text()) == log

@@ -108,3 +108,13 @@ def test_wrong_usage_gets_one_line_and_loses_nothing(capfd, arguments, words):
 def test_diff_does_not_import_torch():
     code = f"import sys; from gradtight.cli.main import main; status = main(['diff', *[{FIXTURE!r}] * 2])"
     subprocess.run([sys.executable, "-c", f"{code}; assert (status, 'torch' in sys.modules) == (0, False)"], check=True)
+
+
+def test_the_users_files_in_the_folder_of_parts_stay():
+    folder = Path("a.trace.gradtight-parts")
+    folder.mkdir()
+    for name in ("notes.txt", "7"):
+        (folder / name).write_text("mine")
+    assert main(["record", "--out", "a.trace", "--steps", "2", "train.py"]) == 0
+    assert open_trace(Path("a.trace")).steps == 2
+    assert sorted(path.name for path in folder.iterdir()) == ["7", "notes.txt"]

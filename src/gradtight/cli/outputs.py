@@ -1,6 +1,7 @@
 """Where reports go. A path is checked before the work, and only an older report is replaced, by a whole one."""
 
 import argparse
+import json
 import os
 import re
 import tempfile
@@ -97,6 +98,16 @@ def _check_is_ours(path: Path) -> None:
         return
     if beginning and not _OUR_BEGINNING.match(beginning):
         raise GradtightError(f"{path} exists and is not a report of gradtight's: remove it, or choose another name")
+    if beginning.lstrip(b"{ \t\r\n").startswith(b'"$schema"') and _has_other_runs(path):
+        raise GradtightError(f"{path} also holds another tool's results: remove it, or choose another name")
+
+
+def _has_other_runs(sarif: Path) -> bool:
+    """CI may merge several tools' SARIF into one file, which then still begins as ours."""
+    try:
+        return any(run["tool"]["driver"]["name"] != "gradtight" for run in json.loads(sarif.read_bytes())["runs"])
+    except (ValueError, LookupError, TypeError, RecursionError):
+        return True
 
 
 def _is_stream(path: Path) -> bool:

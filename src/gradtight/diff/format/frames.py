@@ -47,12 +47,26 @@ def check_replaceable(path: Path) -> None:
             return
         if not path.is_file():
             raise GradtightError(f"cannot write a trace to {path}: it is not a plain file")
-        with path.open("rb+") as file:
-            line = file.readline(len(FIRST_LINE) + 8)
+        path.open("rb+").close()
+        replaceable = is_trace(path) or not path.stat().st_size
     except OSError as error:
         raise GradtightError(f"cannot write {path}: {error.strerror}") from error
-    if line and not (line.startswith(SIGNATURE) and line.removeprefix(SIGNATURE).strip().isdigit()):
+    if not replaceable:
         raise GradtightError(f"{path} exists and is not a trace: remove it, or choose another name")
+
+
+def is_trace(path: Path) -> bool:
+    """Of any format."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return _format_of(file) is not None
+
+
+def _format_of(file: BinaryIO) -> int | None:
+    line = file.readline(len(FIRST_LINE) + 8)
+    version = line.removeprefix(SIGNATURE).strip()
+    return int(version) if line.startswith(SIGNATURE) and version.isdigit() else None
 
 
 def drop_torn_frame(path: Path) -> None:
@@ -87,15 +101,13 @@ def damaged(path: Path, how: str) -> GradtightError:
 
 
 def _check_signature(path: Path, file: BinaryIO) -> None:
-    line = file.readline(len(SIGNATURE) + 8)
-    version = line.removeprefix(SIGNATURE).strip()
-    if not (line.startswith(SIGNATURE) and version.isdigit()):
-        what = "not a gradtight trace" if line else "empty"
+    version = _format_of(file)
+    if version is None:
+        what = "not a gradtight trace" if file.tell() else "empty"
         raise GradtightError(f"{path} is {what}: `gradtight record --out FILE SCRIPT` writes a trace")
-    if int(version) != FORMAT:
+    if version != FORMAT:
         raise GradtightError(
-            f"{path} has trace format {int(version)}, and this gradtight reads format {FORMAT}: "
-            "it needs a newer gradtight"
+            f"{path} has trace format {version}, and this gradtight reads format {FORMAT}: it needs a newer gradtight"
         )
 
 

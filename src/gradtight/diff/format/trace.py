@@ -6,12 +6,11 @@ to the trace, each later one to a file of its own in a folder beside it, and `cl
 
 import json
 import os
-import shutil
 import struct
 import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,7 @@ class StreamWriter:
 
 def create(path: Path) -> None:
     frames.create(path)
-    shutil.rmtree(_folder_of_parts(path), ignore_errors=True)
+    _remove_parts(path)
 
 
 def close(path: Path, *, ending: str = "finished", unchecked: Sequence[str] = ()) -> None:
@@ -53,7 +52,7 @@ def close(path: Path, *, ending: str = "finished", unchecked: Sequence[str] = ()
         for frame in frames.read(part):
             frames.append(path, frame)
     frames.append(path, Frame(Kind.END, 0, json.dumps({"ending": ending, "unchecked": unchecked}).encode()))
-    shutil.rmtree(_folder_of_parts(path), ignore_errors=True)
+    _remove_parts(path)
 
 
 def _folder_of_parts(path: Path) -> Path:
@@ -72,7 +71,17 @@ def _own_file(path: Path, stream: int) -> Path:
 
 
 def _parts(path: Path) -> list[Path]:
-    return [part for part in sorted(_folder_of_parts(path).glob("*")) if part.stat().st_size]
+    """Anything else in that folder is the user's."""
+    return [
+        part for part in sorted(_folder_of_parts(path).glob("*")) if part.name.isdecimal() and frames.is_trace(part)
+    ]
+
+
+def _remove_parts(path: Path) -> None:
+    with suppress(OSError):
+        for part in _parts(path):
+            part.unlink()
+        _folder_of_parts(path).rmdir()
 
 
 @dataclass
