@@ -220,3 +220,43 @@ def test_a_killed_or_failed_child_and_a_rank_elsewhere_are_told(run):
     failed, killed = outcome.unfinished
     assert ("failed with KeyError" in failed, "was killed" in killed) == (True, True)
     assert "2 of 3 ranks" in outcome.absent[0]
+
+
+def test_failures_that_the_commands_status_hides(run):
+    source = """
+        import multiprocessing, threading
+
+        def before_its_first_step():
+            torch.optim.Optimizer.add_param_group = lambda *_: None
+            torch.optim.SGD([torch.ones(1)])
+            raise KeyError
+
+        fork = multiprocessing.get_context("fork").Process
+        for kind, work in [
+            (fork, before_its_first_step),
+            (fork, lambda: (train(1), sys.exit(4))),
+            (fork, lambda: (train(1), os._exit(5))),
+            (fork, lambda: (train(1), sys.exit(0))),
+            (fork, lambda: [][0]),  # no trainer
+            (threading.Thread, lambda: (train(1), 1 / 0)),
+            (threading.Thread, lambda: int("no trainer")),
+        ]:
+            worker = kind(target=work)
+            worker.start()
+            worker.join()
+        sys.exit("the loss is bad")
+    """
+    outcome, _ = run(source, ["sh", "-c", f"{sys.executable} train.py | cat"])
+    causes = {sentence.partition(" with ")[2].partition(":")[0] for sentence in outcome.unfinished}
+    assert outcome.returncode == 0
+    assert causes == {"KeyError", "ZeroDivisionError", "exit status 1", "exit status 4", "exit status 5"}
+
+
+def test_an_exit_that_the_program_catches_is_no_failure(run):
+    outcome, _ = run("""
+        try:
+            exit(2)
+        except SystemExit:
+            train(1)
+    """)
+    assert (outcome.returncode, outcome.problems, outcome.unfinished) == (0, [], [])

@@ -29,7 +29,7 @@ class Outcome:
     problems: list[str]
     """Why some process was not watched, or its watcher failed."""
     unfinished: list[str]
-    """How processes that took steps failed or vanished, where the command's status does not tell of it."""
+    """How training processes or threads failed or vanished, where the command's status does not tell of it."""
     absent: list[str]
     """A sentence for each job that trained with ranks that were not under this command."""
 
@@ -74,8 +74,8 @@ def _told(folder: Path, kind: str) -> dict[str, list[str]]:
 def _unfinished(folder: Path) -> list[str]:
     """The command's own status hides these, as in `python train.py | tee log`."""
     ends = _told(folder, "finished")
-    errors = dict.fromkeys(error for lines in ends.values() for error in lines if error)
-    sentences = [f"a training process failed with {error}: see its traceback" for error in errors]
+    errors = dict.fromkeys(error for lines in _told(folder, "failed").values() for error in lines)
+    sentences = [f"a training process failed with {error}" for error in errors]
     if any(len(begun) > len(ends.get(pid, [])) for pid, begun in _told(folder, "training").items()):
         sentences.append("a training process was killed or outlived the command: wait for it, or end it by SIGTERM")
     return sentences

@@ -1,28 +1,41 @@
 """Every way in which a Python process can end and still run code first."""
 
 import atexit
+import builtins
+import dis
 import os
 import signal
 import sys
 import threading
 from collections.abc import Callable
+from functools import wraps
 from multiprocessing.process import BaseProcess
 from types import FrameType
 from typing import Any, NoReturn
 
+from gradtight.probe.sites import frames
+
 
 class Exits:
-    """Calls `finish` as the process ends, and `abandon` if it turns out to be a DataLoader's worker."""
+    """Calls `finish` as the process ends, and `abandon` if it turns out to be a DataLoader's worker.
+
+    `finish` gets the error that ends it, which is a `SystemExit` for a bare status other than 0.
+    """
 
     def __init__(self, finish: Callable[[BaseException | None], None], abandon: Callable[[], None]) -> None:
         self._finish = finish
         self._abandon = abandon
         self._finishing = False
         self._terminated = False
+        # The main thread's last call of `sys.exit`: its argument, and the program's outermost frame.
+        self._last_exit: tuple[Any, FrameType] | None = None
 
     def install(self) -> None:
         # Python leaves an uncaught exception there, whoever owns `sys.excepthook`.
-        atexit.register(lambda: self.finish(getattr(sys, "last_value", None)))
+        atexit.register(lambda: self.finish(getattr(sys, "last_value", None) or self._failed_exit()))
+        sys.exit = self._noting_status(sys.exit)
+        if quitter := getattr(builtins, "exit", None):  # `python -S` has none
+            type(quitter).__call__ = self._noting_status(type(quitter).__call__, position=1)
         self._wrap_hard_exit()
         self._wrap_multiprocessing()
         in_main_thread = threading.current_thread() is threading.main_thread()
@@ -47,12 +60,31 @@ class Exits:
             if not self._finishing:
                 self.finish(None)
 
+    def _noting_status(self, leave: Callable[..., Any], position: int = 0) -> Callable[..., Any]:
+        """Python tells exit handlers nothing of the status."""
+
+        @wraps(leave)
+        def noting(*args: Any, **kwargs: Any) -> Any:
+            if threading.current_thread() is threading.main_thread():
+                self._last_exit = next(iter(args[position:]), None), frames()[-1]
+            return leave(*args, **kwargs)
+
+        return noting
+
+    def _failed_exit(self) -> SystemExit | None:
+        """A program that has caught the exit, as one round `argparse` may, has reached its outermost `return`."""
+        if self._last_exit is None:
+            return None
+        status, frame = self._last_exit
+        returned = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+        return SystemExit(status) if status and not returned else None
+
     def _wrap_hard_exit(self) -> None:
         hard_exit = os._exit
 
         def _exit(status: int) -> NoReturn:
             try:
-                self.finish(_cause(sys.exc_info()[1]))
+                self.finish(_cause(sys.exception() or SystemExit(status)))
             finally:
                 hard_exit(status)
 
@@ -86,7 +118,7 @@ class Exits:
 def _cause(error: BaseException | None) -> BaseException | None:
     """The exception behind an exit: torch's `spawn` catches a child's error and calls `sys.exit(1)`."""
     if isinstance(error, SystemExit):
-        return error.__context__ if error.code else None
+        return (error.__context__ or error) if error.code else None
     return error
 
 

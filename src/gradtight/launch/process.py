@@ -15,6 +15,8 @@ from torch import distributed
 from gradtight._torch.distributed import on_default_group
 from gradtight.errors import GradtightError
 from gradtight.launch.exits import Exits
+from gradtight.launch.threads import TrainingThreads, failure_of
+from gradtight.probe.hooks import Hooks
 
 # The launcher ends a stopped process within seconds. This bounds the wait if the launcher has died.
 LONGEST_WAIT_SECONDS = 120
@@ -39,6 +41,7 @@ class Process:
         self._limit: int | None = plan["steps"]
         self._watcher: Watcher | None = None
         self._exits = Exits(self._finish, self._abandon)
+        self._threads = TrainingThreads(Hooks(failed=lambda error: None), self._failed)
         self._begin()
         self._exits.install()
         if distributed.is_available():
@@ -50,6 +53,7 @@ class Process:
     def count_step(self) -> None:
         """Note that an optimizer step has ended. At the launcher's limit, this does not return."""
         self._steps += 1
+        self._threads.add_current()
         self.place()
         if self._steps == 1:
             self._tell("training", f"{self.world_size}\n")
@@ -66,6 +70,7 @@ class Process:
         self.output = self._folder / f"{time.time_ns()}-{os.getpid()}.output"
         self.rank, self.world_size = 0, 1
         self._steps = 0
+        self._threads.any = False
         self._watcher = self._start(self)
 
     def _forked(self) -> None:
@@ -81,9 +86,14 @@ class Process:
     def _finish(self, error: BaseException | None) -> None:
         watcher, self._watcher = self._watcher, None
         if watcher is not None:
-            self._attempt("finish", lambda: watcher.finish(error))
+            self._attempt("finish", lambda: watcher.finish(None if isinstance(error, SystemExit) else error))
+            if error and self._threads.any:
+                self._failed(error)
             if self._steps:
-                self._tell("finished", f"{type(error).__name__ if error else ''}\n")
+                self._tell("finished", "\n")
+
+    def _failed(self, error: BaseException) -> None:
+        self._tell("failed", f"{failure_of(error)}\n")
 
     def _stop(self) -> NoReturn:
         # An exception could be swallowed, or reach a handler that saves this short run over a real
