@@ -1,14 +1,16 @@
 """The diff, for your own tests and notebooks."""
 
+import gc
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 # First, because under `gradtight record` the import of torch starts a recorder, which needs the rest.
-import torch  # noqa: F401
+import torch
 
+from gradtight._torch.modules import is_initialised
 from gradtight.diff.compare.compare import check_rtol, compare
 from gradtight.diff.compare.comparison import Comparison
 from gradtight.diff.format.trace import open_trace
@@ -25,15 +27,17 @@ def compare_training(run_a: Training, run_b: Training, rtol: float = 0) -> Compa
     """What `gradtight diff` finds. The result prints as the command's does, and shows itself in a notebook.
 
     A run is the path of a trace, or a function that seeds and builds its own model. Of a function, only the
-    optimizer steps in this process are seen.
+    optimizer steps in this process are compared: there is no verdict if a child that it forks takes some too.
     """
     __tracebackhide__ = True
     check_rtol(rtol)
     with tempfile.TemporaryDirectory(prefix="gradtight-") as folder:
-        a, b = _trace(run_a, Path(folder, "a")), _trace(run_b, Path(folder, "b"))
+        remarks: list[str] = []
+        a, b = (_trace(run, Path(folder, name), remarks) for name, run in (("a", run_a), ("b", run_b)))
         if not (open_trace(a).steps or open_trace(b).steps):
             raise AssertionError("neither run took an optimizer step in this process")
         comparison = compare(a, b, rtol=rtol)
+    comparison.unchecked.extend(remarks)
     return ShownComparison(**vars(comparison), names=(_name(run_a), _name(run_b)))
 
 
@@ -53,11 +57,17 @@ def assert_same_training(run_a: Training, run_b: Training, rtol: float = 0) -> N
         warnings.warn(f"unchecked: {'; '.join(comparison.unchecked)}", GradtightWarning, stacklevel=2)
 
 
-def _trace(run: Training, spare: Path) -> Path:
+def _trace(run: Training, spare: Path, remarks: list[str]) -> Path:
     if not callable(run):
         return Path(run)
-    record(run, spare)
+    remarks += [f"in {spare.name}, {remark}" for remark in record(run, spare, _living_modules())]
     return spare
+
+
+def _living_modules() -> Iterator[torch.nn.Module]:
+    things = gc.get_objects()
+    kinds = {kind for kind in set(map(type, things)) if issubclass(kind, torch.nn.Module)}
+    yield from (thing for thing in things if type(thing) in kinds and is_initialised(thing))
 
 
 def _name(run: Training) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 from gradtight.audit.auditor import Auditor
 from gradtight.audit.record import Report
 from gradtight.audit.silencing import Silencing
-from gradtight.launch.others import OtherProcesses
+from gradtight.launch.others import Surroundings
 from gradtight.report import terminal
 
 
@@ -27,14 +27,16 @@ class BlockReport(Report):
 def audited(silencing: Silencing | None = None) -> Iterator[Report]:
     silencing = silencing or Silencing.find(Path.cwd())
     report = BlockReport()
-    auditor = Auditor()
-    others = OtherProcesses()
+    others = Surroundings()
+    auditor = Auditor(others.threads.add_current)
 
     def finish(error: BaseException | None) -> None:
-        others.close()
         auditor.observer.close()
+        others.close()
         vars(report).update(vars(auditor.report(error, complete=True)))
-        report.unchecked += others.unchecked()
+        if others.other_ranks or others.children:
+            report.unchecked.append("other ranks or child processes, which only `gradtight audit` sees")
+        report.withhold(others.failures)
         silencing.apply(report)
 
     try:

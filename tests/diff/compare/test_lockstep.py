@@ -1,7 +1,5 @@
 """Runs on several ranks."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import torch.distributed as dist
@@ -41,7 +39,7 @@ def train(kind, rank, world_size):
 def record_rank(folder, kinds):
     place = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     for kind in kinds:
-        recorder = Recorder(folder / kind, SimpleNamespace(place=lambda: place, count_step=lambda: None))
+        recorder = Recorder(folder / kind, place=lambda: place)
         train(kind, *place)
         recorder.finish()
 

@@ -1,6 +1,6 @@
 """Follow what networks hold besides the weights that optimizers step on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -39,9 +39,13 @@ Known = tuple[_Followed, Tensor]
 
 
 class BufferWatch:
-    """Knows every module that is made, copied or called, and keeps none alive."""
+    """Knows every module that is made, copied or called, and keeps none alive.
 
-    def __init__(self, hooks: Hooks) -> None:
+    One of the `existing` modules that is never called, as an average is not, is followed once it has changed. The
+    rest have nothing to do with this run, and may be what an earlier one has left.
+    """
+
+    def __init__(self, hooks: Hooks, existing: Iterable[nn.Module] = ()) -> None:
         self.overflowed = False
         self._modules = WeakIdKeyDictionary()
         # For each module, the attributes that have been stepped on. They stay out if their optimizer is dropped.
@@ -49,6 +53,9 @@ class BufferWatch:
         self._called = WeakIdKeyDictionary()
         # The buffers of modules that were called since the last step, which may be gone when the recording ends.
         self._in_use: dict[int, tuple[dict[str, Any], dict[str, _Followed]]] = {}
+        self._untouched = WeakIdKeyDictionary()
+        for module in existing:
+            self._untouched[module] = hooks.run(_hashes_of, module)
         self._slots = count()
         self._looks = self._searches = 0
 
@@ -81,6 +88,11 @@ class BufferWatch:
         self._looks += 1
         self._called.clear()
         self._in_use.clear()
+        if self._looks.bit_count() == 1:
+            for module, before in list(self._untouched.items()):
+                if module in self._modules or _hashes_of(module) != before:
+                    del self._untouched[module]
+                    self._add(module)
         return _changed(self._due(self._enrolled(list(self._held(trained)))))
 
     def _add(self, module: nn.Module) -> None:
@@ -115,6 +127,11 @@ class BufferWatch:
             for followed, tensor in known
             if followed.has_changed or followed.hash is None or not isinstance(tensor, nn.Parameter)
         ]
+
+
+def _hashes_of(module: nn.Module) -> list[int]:
+    own: list[Any] = [*own_buffers(module).values(), *own_parameters(module).values()]
+    return hashes(filter(_is_readable, own))
 
 
 def _changed(known: list[Known]) -> list[Buffer]:

@@ -1,8 +1,10 @@
 """Turn the probes' events into the steps of a trace."""
 
+import mmap
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,6 +32,7 @@ from gradtight.diff.record.optimizers import (
 from gradtight.diff.record.sketching import fingerprints, hashes
 from gradtight.diff.record.skipped_steps import SkippedSteps
 from gradtight.errors import GradtightError
+from gradtight.launch.others import Surroundings
 from gradtight.launch.process import Process
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.calls import watch_calls
@@ -40,11 +43,22 @@ from gradtight.probe.steps import StepCall, watch_steps
 
 
 class Recorder:
-    """Appends this process's steps to the trace at `path`, from now until `finish` or `abandon`."""
+    """Appends this process's steps to the trace at `path`, from now until `finish` or `abandon`.
 
-    def __init__(self, path: Path, process: Process | None = None) -> None:
+    `stepped` is called after each step, and `place` gives the rank and the world size. `existing` are modules that
+    were made before the recording.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        stepped: Callable[[], object] = lambda: None,
+        place: Callable[[], tuple[int, int]] = lambda: (0, 1),
+        existing: Iterable[nn.Module] = (),
+    ) -> None:
         self._path = path
-        self._process = process
+        self._stepped = stepped
+        self._place = place
         self._pid = os.getpid()
         self._started = time.time_ns()
         self._writer: StreamWriter | None = None
@@ -56,7 +70,7 @@ class Recorder:
         self._hooks = Hooks(failed=self._missed)
         self._compiled = CompiledSteps(self._hooks)
         self._skips = SkippedSteps(self._hooks, self._skipped)
-        self._buffers = BufferWatch(self._hooks)
+        self._buffers = BufferWatch(self._hooks, existing)
         self._told_of_hidden_steps = False
         self._hooks.around(notices, "clipping", self._interval.clipped_by_an_updater)
         watch_steps(self._hooks, self)
@@ -93,8 +107,7 @@ class Recorder:
             self._or_stop(self._write, call)
             self._open = None
             self._interval.clear()
-            if self._process:
-                self._process.count_step()
+            self._stepped()
 
     def _called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._buffers.called(module)
@@ -168,7 +181,7 @@ class Recorder:
             self._written += 1
 
     def _new_writer(self) -> StreamWriter:
-        rank, world_size = self._process.place() if self._process else (0, 1)
+        rank, world_size = self._place()
         return StreamWriter(
             self._path, rank=rank, world_size=world_size, started=self._started, torch=torch.__version__
         )
@@ -186,20 +199,33 @@ class Recorder:
 
 def start(process: Process) -> Recorder:
     """The watcher of `gradtight record`."""
-    return Recorder(Path(process.settings["trace"]), process)
+    return Recorder(Path(process.settings["trace"]), process.count_step, process.place)
 
 
-def record(run: Callable[[], object], path: Path) -> None:
-    """Write the trace of a function that trains in this process."""
+def record(run: Callable[[], object], path: Path, existing: Iterable[nn.Module] = ()) -> list[str]:
+    """Write the trace of a function that trains in this process. Gives what else may have trained, unseen."""
     trace.create(path)
-    recorder = Recorder(path)
-    try:
-        run()
-    except BaseException:
-        recorder.abandon()
-        raise
-    recorder.finish()
-    trace.close(path)
+    others, pid = Surroundings(), os.getpid()
+    # Shared with forked children, in which the recorder lives on.
+    child_stepped = mmap.mmap(-1, 1)
+
+    def stepped() -> None:
+        others.threads.add_current()
+        if os.getpid() != pid:
+            child_stepped[0] = 1
+
+    with closing(others):
+        recorder = Recorder(path, stepped, existing=existing)
+        try:
+            run()
+        except BaseException:
+            recorder.abandon()
+            raise
+        recorder.finish()
+    children = "child processes, which only `gradtight record` sees"
+    unseen = [f"the steps of {children}"] if child_stepped[0] else []
+    trace.close(path, unchecked=[*others.failures, *unseen])
+    return [children] if others.children and not unseen else []
 
 
 def _weights(parameters: list[Tensor], last: list[Fingerprint]) -> list[Fingerprint]:
