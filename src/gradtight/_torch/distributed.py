@@ -11,6 +11,7 @@ from gradtight._torch.check import guarded
 from gradtight._torch.patching import Patch
 
 
+@guarded
 def timeout_of(group: Any) -> timedelta | None:
     """The time limit that the program gave a process group. None if its back end keeps none, as MPI's does."""
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
@@ -35,11 +36,13 @@ def disarm(wrapper: DistributedDataParallel) -> None:
     wrapper.reducer._reset_state()
 
 
+@guarded
 def buckets_for_comm_hook(wrapper: DistributedDataParallel) -> list[Any]:
     """Empty copies of DDP's buckets, or none if it has no communication hook."""
     return list(wrapper.reducer._get_zeros_like_grad_buckets()) if wrapper._comm_hooks else []
 
 
+@guarded
 def run_comm_hook(wrapper: DistributedDataParallel, bucket: Any) -> None:
     """Reduce a bucket in place, outside a backward."""
     result = wrapper.reducer._run_comm_hook(bucket).wait()

@@ -12,6 +12,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor, nn
 
+from gradtight._torch.check import guarded
 from gradtight._torch.pytree import tensors_in
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.distributed.rank_group import RankGroup
@@ -24,6 +25,7 @@ _differentiated_twice: WeakSet[nn.Module] = WeakSet()
 class Sharded:
     """One outermost FSDP2 module, with those nested in it."""
 
+    @guarded
     def __init__(self, root: Any) -> None:
         self.root = root
         self._states = list(dict.fromkeys(each._get_fsdp_state() for each in root.modules() if is_sharded(each)))
@@ -63,12 +65,14 @@ class Sharded:
                     stack.callback(group.reshard)
             yield
 
+    @guarded
     def widen(self, grads: Gradients) -> None:
         """Sum in the precision that FSDP2 reduces in, as its own accumulation does."""
         for group, entry in self._entries_of(grads):
             if group._reduce_dtype is not None:
                 grads[entry.sharded_param] = grads[entry.sharded_param].to(group._reduce_dtype)
 
+    @guarded
     def reduce(self, grads: Gradients) -> Gradients:
         """Each rank's shard of the mean of whole gradients. All ranks have the same keys."""
         state = self.root._get_fsdp_state()

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gradtight._torch.distributed import timeout_of
+from gradtight._torch.tensors import foreach_copy_
 
 Message = TypeVar("Message")
 
@@ -53,7 +54,7 @@ class RankGroup:
             flat = torch.cat([tensor.reshape(-1) for tensor in tensors])
             self._all_reduce_mean(flat)
             pieces = zip(flat.split([tensor.numel() for tensor in tensors]), tensors, strict=True)
-            torch._foreach_copy_(tensors, [piece.view(tensor.shape) for piece, tensor in pieces])
+            foreach_copy_(tensors, [piece.view(tensor.shape) for piece, tensor in pieces])
 
     def groups_for(self, device: torch.device) -> Sequence[Any]:
         """For the CPU a gloo group of our own, which neither waits for an accelerator nor queues behind gradients.

@@ -7,46 +7,72 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from gradtight.errors import GradtightError
-from gradtight.training.fit.log import Row
+from gradtight.training.engine.callbacks import Callback
+from gradtight.training.fit.metrics import Row
+
+# Seconds between redrawings of the bar. In a log file each of them stays.
+_REDRAW_ON_SCREEN = 0.2
+_REDRAW_IN_LOG = 30
 
 
-class Progress:
-    """A bar with each phase's loss and the latest validation."""
+class Display(Callback):
+    """A callback that `fit` makes for itself, on rank 0. It hears `fit_start`, `batch_end` and these."""
 
-    def __init__(self, step: int, steps: int, *, shown: bool) -> None:
-        watched = sys.stderr.isatty() or "ipykernel" in sys.modules
-        interval = 0.2 if watched else 30  # Every refresh stays in a log file.
-        self._bar = tqdm(
-            total=steps,
-            initial=step,
-            unit="step",
-            disable=not shown,
-            mininterval=interval,
-            dynamic_ncols=True,
-        )
+    def after_log(self, engine: Any, row: Row) -> None:
+        """Each row of metrics."""
+
+    def say(self, engine: Any, text: str) -> None:
+        """The run has resumed, or stops early."""
+
+    def close(self) -> None:
+        """`fit` is ending, perhaps by an exception."""
+
+
+class ProgressBar(Display):
+    """With each phase's loss and the latest validation."""
+
+    def __init__(self, steps: int) -> None:
+        self._steps = steps
         self._values: dict[str, str] = {}
+        self._bar: Any = None
 
-    def advance(self) -> None:
+    def fit_start(self, engine: Any) -> None:
+        on_screen = sys.stderr.isatty() or "ipykernel" in sys.modules
+        redraw = _REDRAW_ON_SCREEN if on_screen else _REDRAW_IN_LOG
+        step = engine.step_count
+        self._bar = tqdm(total=self._steps, initial=step, unit="step", mininterval=redraw, dynamic_ncols=True)
+
+    def batch_end(self, *_: Any) -> None:
         self._bar.update()
 
-    def show(self, row: Row) -> None:
+    def after_log(self, engine: Any, row: Row) -> None:
         for name, value in row.items():
             if name.endswith("/loss") or name.startswith("val/"):
                 self._values[name] = f"{value:.4g}"
         self._bar.set_postfix(self._values, refresh=False)
 
-    def say(self, text: str) -> None:
-        if not self._bar.disable:
-            self._bar.write(text, sys.stderr)
+    def say(self, engine: Any, text: str) -> None:
+        tqdm.write(text, sys.stderr)
 
     def close(self) -> None:
-        self._bar.close()
+        if self._bar is not None:
+            self._bar.close()
 
 
-def tensorboard_writer(out: Path, first_step: int) -> Any:
-    """A writer that hides what an interrupted run had logged from `first_step` on."""
-    try:
-        from torch.utils.tensorboard import SummaryWriter
-    except ImportError as error:
-        raise GradtightError("tensorboard=True needs: pip install 'gradtight[tensorboard]'") from error
-    return SummaryWriter(out / "tensorboard", purge_step=first_step)
+class TensorBoard(Display):
+    """It hides what an interrupted run had logged from `first_step` on."""
+
+    def __init__(self, out: Path, first_step: int) -> None:
+        try:
+            from torch.utils.tensorboard import SummaryWriter
+        except ImportError as error:
+            raise GradtightError("tensorboard=True needs: pip install 'gradtight[tensorboard]'") from error
+        self._writer = SummaryWriter(out / "tensorboard", purge_step=first_step)
+
+    def after_log(self, engine: Any, row: Row) -> None:
+        for name, value in row.items():
+            if name != "step":
+                self._writer.add_scalar(name, value, row["step"])
+
+    def close(self) -> None:
+        self._writer.close()

@@ -9,6 +9,8 @@ from typing import Any
 from gradtight.errors import GradtightError
 from gradtight.training.options import check_count
 
+_NEEDS = {"validate_every": "validate", "checkpoint_every": "out", "tensorboard": "out"}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
@@ -41,10 +43,6 @@ class Options:
             raise GradtightError(f"checkpoint_minutes must be None or a number from 0 up, not {minutes!r}.")
         if self.validate is not None and not callable(self.validate):
             raise GradtightError("validate must be a function that takes nothing and returns a dict of numbers.")
-        for name, needed in {
-            "validate_every": "validate",
-            "checkpoint_every": "out",
-            "tensorboard": "out",
-        }.items():
+        for name, needed in _NEEDS.items():
             if getattr(self, name) and getattr(self, needed) is None:
                 raise GradtightError(f"{name} does nothing without {needed}. Give both, or neither.")

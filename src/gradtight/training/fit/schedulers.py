@@ -1,20 +1,18 @@
 """The schedulers that only fit can step: by epoch, and on a plateau."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.world import world
+from gradtight.training.engine.engine import BaseEngine
 from gradtight.training.fit.data.sources import length_of
-from gradtight.training.fit.log import Row
-
-if TYPE_CHECKING:
-    from gradtight.training.engine.engine import BaseEngine
-    from gradtight.training.updater.updater import Updater
+from gradtight.training.fit.metrics import Row
+from gradtight.training.updater.updater import Updater
 
 
 class Schedulers:
-    def __init__(self, engine: "BaseEngine", monitor: str | Mapping[str, str] | None) -> None:
+    def __init__(self, engine: BaseEngine, monitor: str | Mapping[str, str] | None) -> None:
         self._engine = engine
         self.monitors = {
             name: monitor.get(name) if isinstance(monitor, Mapping) else monitor for name in self._of("plateau")
@@ -44,24 +42,23 @@ class Schedulers:
             updater.step_scheduler()
 
     def observe(self, values: Row) -> None:
-        """Step each plateau scheduler whose monitored value is among these."""
-        for name, key in self.monitors.items():
-            if key is not None and self.finds(key, values):
-                self._engine.updaters[name].step_scheduler(values[key])
-                self.observed.setdefault(name, []).append(values[key])
+        for name, value in self.watching(values).items():
+            self._engine.updaters[name].step_scheduler(value)
+            self.observed.setdefault(name, []).append(value)
 
-    def check_names(self, values: Row) -> None:
+    def watching(self, values: Row) -> dict[str, float]:
+        """Each plateau scheduler's value among these. If only others of its phase are there, it is misspelt."""
         for key in filter(None, self.monitors.values()):
-            self.finds(key, values)
+            siblings = [name for name in values if name.startswith(f"{key.partition('/')[0]}/")]
+            if siblings and key not in siblings:
+                raise GradtightError(f"monitor={key!r} is not logged. There are: {', '.join(siblings)}.")
+        return {name: values[key] for name, key in self.monitors.items() if key and key in values}
 
-    @staticmethod
-    def finds(key: str, values: Row) -> bool:
-        """Whether `key` is there. If only others of its group are, it is misspelt."""
-        group = key.partition("/")[0]
-        siblings = [name for name in values if name.startswith(f"{group}/")]
-        if siblings and key not in siblings:
-            raise GradtightError(f"monitor={key!r} is not logged. There are: {', '.join(siblings)}.")
-        return bool(siblings)
+    def state_dict(self) -> dict[str, list[float]]:
+        return self.observed
+
+    def load_state_dict(self, state: dict[str, list[float]]) -> None:
+        self.observed = state
 
     def learning_rates(self) -> Row:
         return {
@@ -71,7 +68,7 @@ class Schedulers:
             if group.get("lr") is not None
         }
 
-    def _of(self, interval: str) -> dict[str, "Updater"]:
+    def _of(self, interval: str) -> dict[str, Updater]:
         return {
             name: updater
             for name, updater in self._engine.updaters.items()

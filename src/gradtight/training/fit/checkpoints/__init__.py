@@ -1,1 +1,1 @@
-"""Checkpoints as JSON and safetensors: loading one runs no code from it."""
+"""The files of checkpoints: JSON and safetensors. Reading one needs no Engine, and runs no code from it."""

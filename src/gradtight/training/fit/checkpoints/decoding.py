@@ -4,15 +4,17 @@ import copy
 from base64 import b64decode
 from collections import deque, namedtuple
 from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from gradtight._torch.unwrapping import plain_names
 from gradtight.errors import GradtightError
 from gradtight.training.dtensors import sharded_like
 from gradtight.training.fit.checkpoints.encoding import COLLECTIONS, is_stateful
@@ -27,6 +29,40 @@ _FROM_TEXT: dict[str, Callable[[str], Any]] = {
     "path": Path,
     "dtype": _DTYPES.__getitem__,
 }
+
+
+@dataclass(frozen=True)
+class Saved:
+    """One rank's state or a part of it, such as `saved["modules"]`, still encoded."""
+
+    tree: Any
+    tensors: Mapping[str, Tensor]
+    device: torch.device
+    path: str = ""
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.tree
+
+    def __getitem__(self, key: str) -> Self:
+        return replace(self, tree=self.tree[key], path=f"{self.path}/{key}".lstrip("/"))
+
+    def get(self, key: str) -> Any:
+        """Decoded, or None if it is absent."""
+        return self[key].decode() if key in self else None
+
+    def decode(self, current: Any = None, *, mesh: DeviceMesh | None = None, in_place: bool = False) -> Any:
+        return Decoder(self.tensors, self.device, mesh, in_place=in_place).decode(self.tree, current, self.path)
+
+    def load_module(self, name: str, module: nn.Module) -> None:
+        """From the `module_state` that is saved under `name`."""
+        saved, state = self[name], module.state_dict()
+        for plain, key in plain_names(module, {key: key for key in state}).items():
+            state[key] = saved[plain].decode(state[key])
+        try:
+            module.load_state_dict(state)
+        except RuntimeError as error:
+            reason = " ".join(str(error).split())
+            raise GradtightError(f"The checkpoint is of a different module {name!r}. {reason}") from error
 
 
 class Decoder:
@@ -51,6 +87,9 @@ class Decoder:
             return self._refill(current, self._items(saved, current, path), list)
         if not isinstance(saved, dict):
             return saved
+        return self._tagged(saved, current, path)
+
+    def _tagged(self, saved: dict[str, Any], current: Any, path: str) -> Any:
         match kind := saved.get("$"):
             case None:
                 return self._mapping(saved, current, path)
@@ -110,9 +149,8 @@ class Decoder:
         return self._refill(current, COLLECTIONS[saved["$"]](items), set)
 
     def _refill(self, current: Any, items: Any, kind: type[Any]) -> Any:
-        if not (self._in_place and isinstance(current, kind) and isinstance(items, kind)):
-            return items
-        if id(current) in self._written:
+        fits = isinstance(current, kind) and isinstance(items, kind)
+        if not (self._in_place and fits) or id(current) in self._written:
             return items
         self._written.add(id(current))
         current.clear()

@@ -11,8 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from gradtight._torch.tensors import sparse_indices, sparse_values
+from gradtight._torch.unwrapping import plain_names
 from gradtight.errors import GradtightError
 from gradtight.training.fit.checkpoints.tensors import layout_of
 from gradtight.training.rng import GENERATOR_TYPES, get_state
@@ -24,6 +26,11 @@ DEEPEST = 64
 
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict") and not isinstance(value, type)
+
+
+def module_state(module: nn.Module) -> dict[str, Any]:
+    """Its state dict, with no trace of DDP or torch.compile in the names."""
+    return plain_names(module, module.state_dict())
 
 
 class Encoder:
@@ -79,17 +86,15 @@ class Encoder:
             return {"$": "deque", "items": items, "maxlen": value.maxlen}
         if hasattr(value, "_fields"):
             return {"$": "namedtuple", "items": items, "fields": list(value._fields)}
-        return {
-            "$": next(name for name, kind in COLLECTIONS.items() if isinstance(value, kind)),
-            "items": items,
-        }
+        kind = next(name for name, kind in COLLECTIONS.items() if isinstance(value, kind))
+        return {"$": kind, "items": items}
 
     def _tensor(self, value: Tensor, path: str) -> Any:
         if torch.nn.parameter.is_lazy(value):
             return {"$": "kept"}
         if value.layout == torch.sparse_coo:
-            # As it is: coalescing would change the order of later sums. Only these accessors allow that.
-            parts = {"indices": value._indices(), "values": value._values(), "shape": list(value.shape)}
+            # As it is: coalescing would change the order of later sums.
+            parts = {"indices": sparse_indices(value), "values": sparse_values(value), "shape": list(value.shape)}
             return {"$": "sparse", "coalesced": value.is_coalesced(), **self._mapping(parts, path)}
         if value.layout != torch.strided or value.is_nested or value.is_quantized or value.is_meta:
             raise GradtightError(f"Cannot checkpoint {path}: only dense and sparse COO tensors can be saved.")

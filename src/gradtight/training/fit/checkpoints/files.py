@@ -1,22 +1,23 @@
 """The files of one checkpoint."""
 
-import errno
 import hashlib
 import json
-import os
 import shutil
 from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from gradtight.atomic import flush
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.world import on_all_ranks, on_rank_zero, rank, world, world_size
+from gradtight.training.fit.checkpoints.decoding import Saved
 from gradtight.training.fit.checkpoints.tensors import bytes_of, stored
 
 FORMAT = 1
@@ -24,8 +25,26 @@ MANIFEST = "checkpoint.json"
 SUMS = "SHA256SUMS"
 # Tensors are not in the JSON files, so these have megabytes at most. Parsing takes ten times a file's size in memory.
 LARGEST_TEXT = 2**29
-# What SMB, FUSE and virtual machines' shared folders answer when they have no such thing as a flush.
-_CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
+
+
+class Checkpoint:
+    """One checkpoint's folder, for reading. It needs no other rank."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest: dict[str, Any] = _read_json(path / MANIFEST)
+        if type(version := self.manifest["format"]) is int and version != FORMAT:
+            raise GradtightError(
+                f"{path} has checkpoint format {version}, and this gradtight reads format {FORMAT}. "
+                "Resume it with the version that wrote it."
+            )
+        self.step, self.ranks = int(self.manifest["step"]), int(self.manifest["ranks"])
+        self.sources: list[dict[str, str]] = self.manifest.get("sources", [])
+
+    def rank_state(self, index: int, device: torch.device) -> Saved:
+        """Its tensors are mapped from the files. Those that were on an accelerator are decoded to `device`."""
+        tensors = ChainMap(*(load_file(self.path / f"rank-{i}.safetensors") for i in dict.fromkeys((index, 0))))
+        return Saved(_read_json(self.path / f"rank-{index}.json"), tensors, device)
 
 
 def write(path: Path, manifest: dict[str, Any], tree: Any, tensors: Mapping[str, Tensor]) -> None:
@@ -40,39 +59,9 @@ def damage(path: Path) -> str | None:
     return next(filter(None, on_all_ranks(lambda: _damage(path))), None)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
-    manifest: dict[str, Any] = _read_json(path / MANIFEST)
-    if type(manifest["format"]) is int and manifest["format"] != FORMAT:
-        raise GradtightError(
-            f"{path} has checkpoint format {manifest['format']}, and this gradtight reads format {FORMAT}. "
-            "Resume it with the version that wrote it."
-        )
-    return manifest
-
-
-def read_rank(path: Path, index: int) -> tuple[Any, Mapping[str, Tensor]]:
-    """A rank's encoded state and its tensors, mapped from the files."""
-    tensors = ChainMap(*(load_file(path / f"rank-{i}.safetensors") for i in dict.fromkeys((index, 0))))
-    return _read_json(path / f"rank-{index}.json"), tensors
-
-
 def digest(path: Path) -> str:
     """Stands for a checkpoint's contents, wherever it is moved."""
     return _sum_line(path / SUMS).split()[0]
-
-
-def flush(path: Path) -> None:
-    """Put a file, or a folder's list of names, on the disk."""
-    if os.name == "nt" and path.is_dir():
-        return  # Windows cannot open a folder.
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    except OSError as error:
-        if error.errno not in _CANNOT_FLUSH:
-            raise
-    finally:
-        os.close(descriptor)
 
 
 def _read_json(path: Path) -> Any:
@@ -137,7 +126,7 @@ def _sum_line(path: Path) -> str:
 
 def _damage(path: Path) -> str | None:
     try:
-        ranks = read_manifest(path)["ranks"]
+        ranks = Checkpoint(path).ranks
         _check_size(path / SUMS)
         sums = (path / SUMS).read_text(errors="replace")
         if _sum_line(path / MANIFEST) not in sums:

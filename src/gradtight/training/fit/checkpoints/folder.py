@@ -11,9 +11,11 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from gradtight.atomic import flush
 from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.distributed.world import on_all_ranks, on_rank_zero, rank
 from gradtight.training.fit.checkpoints import files
+from gradtight.training.fit.checkpoints.files import Checkpoint
 
 
 class Folder:
@@ -24,8 +26,8 @@ class Folder:
         self._keep = keep
         self._partial = self.path / ".partial"
         self._damaged: list[Path] = []
-        # Checkpoints that the run was started from by name, which are never deleted.
-        self.protected: set[Path] = set()
+        # The `path` and `digest` of each checkpoint that `resume=PATH` has started the run from. None is deleted.
+        self.sources: list[dict[str, str]] = []
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -41,7 +43,7 @@ class Folder:
         """Newest first."""
         return [self.path / name for name in on_rank_zero(self._names)]
 
-    def newest_whole(self) -> Path | None:
+    def newest_whole(self) -> Checkpoint | None:
         """None only if there is no checkpoint at all."""
         reports: list[str] = []
         for path in self.checkpoints():
@@ -49,7 +51,7 @@ class Folder:
                 if reports and rank() == 0:
                     message = f"{'; '.join(reports)}. Resuming from {path.name}."
                     warnings.warn(message, GradtightWarning, stacklevel=2)
-                return path
+                return Checkpoint(path)
             self._damaged.append(path)
             reports.append(f"Checkpoint {path} is damaged: {damage}")
         if reports:
@@ -65,7 +67,7 @@ class Folder:
     def set_aside(self, after: int) -> None:
         """Rename the checkpoints after this step, which are of another history than the run's from now on."""
         on_rank_zero(self._set_damaged_aside)
-        later = [path for path in self.checkpoints() if step_of(path) > after]
+        later = [path for path in self.checkpoints() if _step_of(path.name) > after]
         on_rank_zero(lambda: [_rename(path, "other") for path in later])
 
     @contextmanager
@@ -95,7 +97,7 @@ class Folder:
 
     def _names(self) -> list[str]:
         names = [path.name for path in self.path.iterdir() if re.fullmatch(r"step-\d{8,}", path.name)]
-        return sorted(names, key=lambda name: int(name.removeprefix("step-")), reverse=True)
+        return sorted(names, key=_step_of, reverse=True)
 
     def _make_partial(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -106,8 +108,8 @@ class Folder:
         if path.exists():  # It was saved before its validation, or under other settings.
             path.rename(path.with_name(f".replaced-{path.name}"))
         self._partial.rename(path)
-        files.flush(self.path)
-        files.flush(self.path.parent)
+        flush(self.path)
+        flush(self.path.parent)
         self._finish_replacing()
         self._tidy()
 
@@ -136,10 +138,10 @@ class Folder:
 
     def _may_delete(self, path: Path, newer: int) -> bool:
         """Only if the `keep` that it was saved under allows it too. Version 0.1 did not record that."""
-        if path.is_symlink() or path.resolve() in self.protected:
+        if path.is_symlink() or any(path.resolve() == Path(each["path"]) for each in self.sources):
             return False
         try:
-            return bool(newer >= (files.read_manifest(path).get("keep") or math.inf))
+            return bool(newer >= (Checkpoint(path).manifest.get("keep") or math.inf))
         except (OSError, ValueError, KeyError, TypeError, GradtightError):
             return False
 
@@ -151,8 +153,20 @@ class Folder:
             warnings.warn(f"Cannot delete the old checkpoint {path}: {error}.", GradtightWarning, stacklevel=2)
 
 
-def step_of(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
+def checkpoint_at(path: Path) -> Checkpoint:
+    """The whole checkpoint that a user's path names: that one, or the newest of a run's folder."""
+    if on_rank_zero((path / files.MANIFEST).exists):
+        if damage := files.damage(path):
+            raise GradtightError(f"Checkpoint {path} is damaged: {damage}. Restore it, or name another.")
+        return Checkpoint(path)
+    folder = Folder(path.parent if path.name == "checkpoints" else path, None)
+    if on_rank_zero(folder.path.is_dir) and (newest := folder.newest_whole()):
+        return newest
+    raise GradtightError(f"resume={str(path)!r} is neither a checkpoint, such as RUN/checkpoints/step-N, nor a run.")
+
+
+def _step_of(name: str) -> int:
+    return int(name.removeprefix("step-"))
 
 
 def _rename(path: Path, reason: str) -> Path:

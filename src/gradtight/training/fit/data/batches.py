@@ -1,14 +1,14 @@
 """A loader's batches, epoch after epoch."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any
 
 from gradtight.errors import GradtightError
-from gradtight.training.fit.data.bookmarks import END, Asking, Bookmark, Replaying
+from gradtight.training.fit.data.loader_state import END, state_of
 from gradtight.training.fit.data.recognition import Appearance
-from gradtight.training.fit.data.sources import generators_of, has_state, length_of, parts_of
+from gradtight.training.fit.data.sources import generators_of, length_of, parts_of
 from gradtight.training.rng import Generators
 
 
@@ -18,8 +18,7 @@ class Batches:
     def __init__(self, loader: Iterable[Any], generators: Generators) -> None:
         self.loader = loader
         self.generators = {**generators, **generators_of(parts_of(loader))}
-        kind = Asking if has_state(loader) else Bookmark if isinstance(loader, Sequence) else Replaying
-        self._bookmark = kind(loader, self.generators)
+        self._loader_state = state_of(loader, self.generators)
         self.epoch = self._taken = 0
         self.is_resumed = True
         self._iterator: Iterator[Any] | None = None
@@ -32,7 +31,7 @@ class Batches:
         """The next batch, or END once an epoch."""
         if self._iterator is None:
             self._iterator = self._open()
-        batch = self._bookmark.fetch(self._iterator, self._taken + 1)
+        batch = self._loader_state.fetch(self._iterator, self._taken + 1)
         if batch is END:
             self._end_epoch()
         else:
@@ -47,18 +46,18 @@ class Batches:
     def start_anew(self, epoch: int, taken: int) -> None:
         """Give up a position, for the start of an epoch whose order has not been used."""
         self.epoch, self._taken, self._iterator = epoch + bool(taken), 0, None
-        self._bookmark.load({})
+        self._loader_state.load({})
         self.is_resumed = False
 
     def difference(self, state: dict[str, Any]) -> str | None:
         """How the data differs from that of a `state_dict`, as far as its first batch shows."""
-        return self._bookmark.difference(state)
+        return self._loader_state.difference(state)
 
     def ended(self) -> bool:
         """Whether the last batch ended an epoch of known length; `take` then gives no END for it."""
         if self._iterator is None or self._taken != self._length:
             return False
-        self._bookmark.near_end()
+        self._loader_state.near_end()
         batch = next(self._iterator, END)
         if batch is END:
             self._end_epoch()
@@ -69,22 +68,22 @@ class Batches:
     def pause(self) -> None:
         """Let worker processes go. A later `take` finds the position again."""
         if getattr(self.loader, "num_workers", 0):
-            self._bookmark.pause(self._taken)
+            self._loader_state.pause(self._taken)
             self._iterator = None
 
     def state_dict(self) -> dict[str, Any]:
         place = {"epoch": self.epoch, "taken": self._taken, "appearance": self.appearance.describe()}
-        return place | self._bookmark.state(self._taken)
+        return place | self._loader_state.state(self._taken)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """With only `epoch` and `taken`, it goes on from there in whatever order that epoch has now."""
         if self._iterator is self.loader and self._taken == state["taken"]:
             return  # An iterator that is already there, and could not go back.
         self.epoch, self._taken, self._iterator = state["epoch"], state["taken"], None
-        self._bookmark.load(state)
+        self._loader_state.load(state)
 
     def _open(self) -> Iterator[Any]:
-        iterator = self._bookmark.open(self.epoch, self._taken)
+        iterator = self._loader_state.open(self.epoch, self._taken)
         self._length = length_of(self.loader)
         return iterator
 
@@ -97,4 +96,4 @@ class Batches:
             )
             raise GradtightError(f"The loader gave no batch in epoch {self.epoch}. {hint}")
         self.epoch, self._taken, self._iterator = self.epoch + 1, 0, None
-        self._bookmark.turn_page()
+        self._loader_state.end_epoch()

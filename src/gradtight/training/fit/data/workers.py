@@ -1,6 +1,5 @@
 """Persistent DataLoader workers that can be started again where they were."""
 
-import copy
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
+from gradtight._torch.data import copy_without_workers
 from gradtight.training.fit.data.sources import generators_of, parts_of
 from gradtight.training.rng import get_state, get_states, global_generators, set_state, set_states
 
@@ -48,8 +48,7 @@ class Workers:
         self._copy = None
 
     def _prepare(self) -> DataLoader[Any]:
-        loader = copy.copy(self._loader)
-        loader._iterator = None  # Private, but the only way not to share the original's persistent workers.
+        loader = copy_without_workers(self._loader)
         loader.worker_init_fn = partial(_start_worker, loader.worker_init_fn, dict(self._states))
         loader.collate_fn = _Stamping(loader.collate_fn)
         if self._seeder is None:

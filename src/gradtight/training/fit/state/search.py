@@ -4,13 +4,10 @@ Those names are the same when the program is run again, and need no step to be t
 """
 
 import sys
-import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from functools import partial
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,10 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from gradtight.training.engine.callbacks import Callback
+from gradtight.training.reach import LIBRARY_FOLDERS, bound_to, free_variables, names_in
 from gradtight.training.rng import GENERATOR_TYPES
 
 _STATE = (nn.Module, Tensor, Optimizer, LRScheduler, *GENERATOR_TYPES)
-_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 # A longer list or dict is data, and the search ends after so many objects.
 _LONGEST = 256
 _MOST = 100_000
@@ -53,21 +50,18 @@ def reachable(roots: Mapping[str, Any], known: Iterable[Any]) -> tuple[dict[str,
     return found, holders
 
 
-def names_in(function: FunctionType) -> dict[str, Any]:
+def variables_of(function: FunctionType) -> dict[str, Any]:
     """The values of its free variables and, unless it is a library's, of the globals that it uses."""
     values = {}
     if _is_the_users_function(function):
         values = {
-            name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__
+            name: function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__
         }
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The variable has no value yet.
-            values[name] = cell.cell_contents
-    return values
+    return values | dict(free_variables(function))
 
 
 def _has_state(kind: type) -> bool:
-    # Asking a loader for its state may start its workers.
+    # OwnState a loader for its state may start its workers.
     is_stateful = hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
     return issubclass(kind, _STATE) or (is_stateful and not issubclass(kind, Callback))
 
@@ -103,10 +97,8 @@ def _inside(thing: Any) -> Iterable[tuple[Any, Any]]:
         return [pair for pair in items if isinstance(pair[0], str | int)] if len(thing) <= _LONGEST else []
     if kind is FunctionType:
         return _variables(thing)
-    if kind is MethodType:
-        return [("self", thing.__self__), ("function", thing.__func__)]
-    if kind is partial:
-        return [("function", thing.func), *enumerate(thing.args), *thing.keywords.items()]
+    if bound := bound_to(thing):
+        return bound
     if kind is ModuleType:
         return []
     if issubclass(kind, type):
@@ -119,24 +111,16 @@ def _inside(thing: Any) -> Iterable[tuple[Any, Any]]:
 
 
 def _variables(function: FunctionType) -> Iterator[tuple[Any, Any]]:
-    yield from enumerate(function.__defaults__ or ())
-    yield from (function.__kwdefaults__ or {}).items()
-    for name, value in names_in(function).items():
+    yield from bound_to(function)
+    for name, value in variables_of(function).items():
         yield name, value
         if type(value) is ModuleType and _is_the_users_file(value):
-            yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in _names(function.__code__))
+            yield from ((f"{name}.{inner}", vars(value).get(inner)) for inner in names_in(function.__code__))
 
 
 def _is_the_users_function(function: FunctionType) -> bool:
     is_ours = str(function.__module__).startswith("gradtight.")
-    return not (is_ours or function.__code__.co_filename.startswith(_LIBRARIES))
-
-
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names(constant)
+    return not (is_ours or function.__code__.co_filename.startswith(LIBRARY_FOLDERS))
 
 
 def is_the_users(kind: type) -> bool:
@@ -146,4 +130,4 @@ def is_the_users(kind: type) -> bool:
 
 def _is_the_users_file(module: ModuleType) -> bool:
     file = vars(module).get("__file__")
-    return bool(file) and not str(file).startswith(_LIBRARIES) and module.__name__.partition(".")[0] != "gradtight"
+    return bool(file) and not str(file).startswith(LIBRARY_FOLDERS) and module.__name__.partition(".")[0] != "gradtight"

@@ -1,15 +1,16 @@
-"""The means of what the phases report, over steps and ranks."""
+"""The means of what the phases and the validation report, over steps and ranks."""
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
+from gradtight.errors import GradtightError
 from gradtight.training.distributed.world import world
+from gradtight.training.updater.updater import Update
 
-if TYPE_CHECKING:
-    from gradtight.training.updater.updater import Update
+Row = dict[str, Any]
 
 
 class Averages:
@@ -19,7 +20,7 @@ class Averages:
         self._unread: defaultdict[str, list[Tensor | float]] = defaultdict(list)
         self._totals: dict[str, list[float]] = {}
 
-    def add(self, updates: Mapping[str, "Update"]) -> None:
+    def add(self, updates: Mapping[str, Update]) -> None:
         for phase, update in updates.items():
             # A metric may be a view of something that goes on changing; its mean is a copy.
             metrics = {k: v.float().mean() if isinstance(v, Tensor) else v for k, v in update.metrics.items()}
@@ -29,7 +30,7 @@ class Averages:
                     self._unread[f"{phase}/{name}"].append(value)
 
     def means(self) -> dict[str, float]:
-        return mean_over_ranks(self.state_dict())
+        return _mean_over_ranks(self.state_dict())
 
     def clear(self) -> None:
         self.load_state_dict({})
@@ -50,7 +51,17 @@ class Averages:
         self._totals = dict(state)
 
 
-def mean_over_ranks(totals: Mapping[str, list[float]]) -> dict[str, float]:
+def validation_means(result: Any) -> dict[str, float]:
+    """From what `validate` has returned on this rank."""
+    try:
+        values: Mapping[str, Any] = {} if result is None else result
+        totals = {str(name).removeprefix("val/"): [float(value), 1] for name, value in values.items()}
+    except (AttributeError, TypeError, ValueError, RuntimeError) as error:
+        raise GradtightError(f"validate must return a dict of single numbers, not {result!r:.200}.") from error
+    return _mean_over_ranks(totals)
+
+
+def _mean_over_ranks(totals: Mapping[str, list[float]]) -> dict[str, float]:
     """From each rank's sums and counts. A name need not be on every rank."""
     by_name = defaultdict(list)
     for of_rank in world().all_gather(totals):

@@ -5,32 +5,29 @@ import os
 from collections.abc import Mapping
 from itertools import islice
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from gradtight._torch.unwrapping import plain_names, reshard
 from gradtight.errors import GradtightError
 from gradtight.training.fit.checkpoints.encoding import DEEPEST
-from gradtight.training.fit.registry import Inventory
-
-if TYPE_CHECKING:
-    from gradtight.training.updater.updater import Updater
-
-_SHOWN = 4
+from gradtight.training.fit.state.differences import differences, listed
+from gradtight.training.fit.state.engine_state import EngineState
+from gradtight.training.updater.updater import Updater
 
 
-def identity(held: Inventory, config: Mapping[str, Any] | None) -> dict[str, Any]:
+def identity(live: EngineState, config: Mapping[str, Any] | None) -> dict[str, Any]:
     """The manifest's description of a run, as JSON would give it back."""
-    reshard(held.modules.values())
+    reshard(live.modules.values())
     _check_depth(config, DEEPEST)
     described = {
         "config": dict(config or {}),
-        "modules": {name: _module(module) for name, module in held.modules.items()},
-        "updaters": {name: _updater(updater) for name, updater in held.engine.updaters.items()},
-        "order": _order(held),
-        "callbacks": dict.fromkeys(held.stateful_callbacks, "present"),
-        "settings": {name: _settings(updater) for name, updater in held.engine.updaters.items()},
+        "modules": {name: _module(module) for name, module in live.modules.items()},
+        "updaters": {name: _updater(updater) for name, updater in live.engine.updaters.items()},
+        "order": _order(live),
+        "callbacks": dict.fromkeys(live.stateful_callbacks, "present"),
+        "settings": {name: _settings(updater) for name, updater in live.engine.updaters.items()},
     }
     try:
         result: dict[str, Any] = json.loads(json.dumps(described, default=os.fspath))
@@ -55,11 +52,11 @@ def changed_identity(saved: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return [each for part in ("config", "updaters", "callbacks") for each in differences(saved[part], now[part], part)]
 
 
-def add_missing_groups(held: Inventory, saved: dict[str, Any]) -> None:
+def add_missing_groups(live: EngineState, saved: dict[str, Any]) -> None:
     """Give the optimizers the parameter groups that the saved run had added on its way."""
-    names = _names(held)
+    names = _names(live)
     by_name = {name: parameter for parameter, name in names.items()}
-    for name, updater in held.engine.updaters.items():
+    for name, updater in live.engine.updaters.items():
         order = list(saved.get("order", {}).get(name, {}).values())
         now = [names.get(each) for each in updater.parameters()]
         added = order[len(now) :]
@@ -80,20 +77,20 @@ def _check_depth(value: Any, levels: int) -> None:
             _check_depth(item, levels - 1)
 
 
-def _names(held: Inventory) -> dict[Tensor, str]:
+def _names(live: EngineState) -> dict[Tensor, str]:
     return {
         parameter: f"{module_name}.{name}"
-        for module_name, module in held.modules.items()
+        for module_name, module in live.modules.items()
         for name, parameter in plain_names(module, dict(module.named_parameters())).items()
     }
 
 
-def _order(held: Inventory) -> dict[str, dict[str, str | None]]:
+def _order(live: EngineState) -> dict[str, dict[str, str | None]]:
     """An optimizer's state goes by position, so parameters of one shape must not change places."""
-    names = _names(held)
+    names = _names(live)
     return {
         name: {str(index): names.get(parameter) for index, parameter in enumerate(updater.parameters())}
-        for name, updater in held.engine.updaters.items()
+        for name, updater in live.engine.updaters.items()
     }
 
 
@@ -107,7 +104,7 @@ def _module(module: nn.Module) -> dict[str, str]:
     return {name: text for name, text in plain_names(module, entries).items() if text}
 
 
-def _updater(updater: "Updater") -> dict[str, Any]:
+def _updater(updater: Updater) -> dict[str, Any]:
     return {
         "optimizer": type(updater.optimizer).__name__,
         "scheduler": updater.scheduler and type(updater.scheduler).__name__,
@@ -116,7 +113,7 @@ def _updater(updater: "Updater") -> dict[str, Any]:
     }
 
 
-def _settings(updater: "Updater") -> dict[str, Any]:
+def _settings(updater: Updater) -> dict[str, Any]:
     defaults = getattr(updater.optimizer, "defaults", {})
     return {name: str(value) for name, value in defaults.items() if name in ("lr", "betas", "weight_decay")}
 
@@ -125,24 +122,3 @@ def _tensor(tensor: Tensor) -> str:
     if nn.parameter.is_lazy(tensor):
         raise GradtightError("A lazy module cannot be checkpointed before it has run. Call it once before fit.")
     return f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}"
-
-
-def differences(saved: Any, now: Any, path: str) -> list[str]:
-    if isinstance(saved, dict) and isinstance(now, dict):
-        return [
-            difference
-            for key in saved | now
-            for difference in differences(saved.get(key, ...), now.get(key, ...), f"{path}.{key}")
-        ]
-    if saved == now or str(saved) == str(now) == "nan":
-        return []
-    return [f"{path} was {_shown(saved)} and is now {_shown(now)}"]
-
-
-def _shown(value: Any) -> str:
-    return "absent" if value is ... else "present" if isinstance(value, dict) else f"{value!s:.200}"
-
-
-def listed(found: list[str]) -> str:
-    more = [f"and {len(found) - _SHOWN} more"] if len(found) > _SHOWN else []
-    return "; ".join(found[:_SHOWN] + more)

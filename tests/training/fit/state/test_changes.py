@@ -173,7 +173,7 @@ def test_new_settings_hold_when_the_same_engine_tries_again(tmp_path):
 
 
 def test_a_checkpoint_of_version_0_1_tells_a_changed_schedule(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parent / "format-1", tmp_path / "old")
+    shutil.copytree(Path(test_format.__file__).parent / "format-1", tmp_path / "old")
     original = schedules.MultiStepLR
     monkeypatch.setattr(schedules, "MultiStepLR", lambda opt, steps: original(opt, steps, gamma=0.5))
     with pytest.raises(gt.GradtightError, match=r"gamma was 0\.1 and is now 0\.5"):

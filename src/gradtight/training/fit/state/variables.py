@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from gradtight._torch.modules import MODULE_FIELDS, non_persistent_buffers
 from gradtight.errors import GradtightError
 from gradtight.training.fit.checkpoints.encoding import Encoder
-from gradtight.training.fit.checkpoints.reach import is_the_users, names_in
+from gradtight.training.fit.state.search import is_the_users, variables_of
 
 _NUMBERS = (int, float, np.number)
-_PLAIN_MODULE = nn.Module()
 
 
 class Variables:
@@ -57,15 +57,15 @@ def _read(holder: Any) -> dict[Any, Any]:
     if isinstance(holder, list):
         return dict(enumerate(holder))
     if isinstance(holder, FunctionType):
-        return names_in(holder)
+        return variables_of(holder)
     values = {name: value for name, value in vars(type(holder)).items() if isinstance(value, _NUMBERS)}
     values.update(vars(holder))
     if not isinstance(holder, nn.Module):
         return values
     # Numbers beside a buffer that is not saved describe a cache, which the module will build anew.
-    if holder._non_persistent_buffers_set:
+    if non_persistent_buffers(holder):
         return {}
-    return {name: value for name, value in values.items() if name not in vars(_PLAIN_MODULE)}
+    return {name: value for name, value in values.items() if name not in MODULE_FIELDS}
 
 
 def _write(holder: Any, name: Any, value: Any) -> None:

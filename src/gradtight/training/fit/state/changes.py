@@ -3,35 +3,37 @@
 import copy
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.optim.lr_scheduler import LambdaLR
 
+from gradtight._torch.optim import LAST_RATES, PRIVATE_SCHEDULER_SETTINGS, SCALER_POSITION
 from gradtight.errors import GradtightError
 from gradtight.training.engine.ema import EMA
-from gradtight.training.fit.checkpoints.contents import Saved
-from gradtight.training.fit.checkpoints.decoding import Decoder
-from gradtight.training.fit.checkpoints.identity import differences
-from gradtight.training.fit.checkpoints.settings import Settings, is_torchs, plain, shared_differences
-from gradtight.training.fit.registry import Inventory
+from gradtight.training.fit.checkpoints.decoding import Saved
+from gradtight.training.fit.state.differences import differences, shared_differences
+from gradtight.training.fit.state.engine_state import EngineState
+from gradtight.training.fit.state.settings import Settings, is_torchs, plain
 
 # What schedulers write into a parameter group as they go.
 _SCHEDULED = {"lr", "momentum", "betas"}
 # The attributes of torch's schedulers that are their position and not their settings, besides the private ones.
 _POSITION = {"last_epoch", "best", "num_bad_epochs", "cooldown_counter", "T_cur", "T_i"}
+# A rate may have been kept in a 32-bit tensor.
+_SAME_RATE = 1e-6
 
 
 class Changes:
     """`found` names them. A setting that is unchanged keeps the value that the run has moved it to."""
 
-    def __init__(self, held: Inventory, settings: Settings, manifest: dict[str, Any], saved: Saved) -> None:
-        self._held, self._settings, self._manifest, self._saved = held, settings, manifest, saved
+    def __init__(self, live: EngineState, settings: Settings, manifest: dict[str, Any], saved: Saved) -> None:
+        self._live, self._settings, self._manifest, self._saved = live, settings, manifest, saved
         self.found: list[str] = []
         self.rescheduled: set[str] = set()
-        self._keys: dict[str, list[set[str]]] = {}
-        self._scalers = {name: u.scaler.state_dict() for name, u in held.engine.updaters.items() if u.scaler}
+        self._keys: dict[str, list[set[str]]] = {}  # Of each parameter group, those that take the program's value.
+        self._scalers = {name: u.scaler.state_dict() for name, u in live.engine.updaters.items() if u.scaler}
         self._are_expected = False
 
     def find(self, *, are_expected: bool) -> None:
@@ -40,12 +42,12 @@ class Changes:
         if old:
             for part, settings in new["general"].items():
                 self.found += differences(old["general"][part], settings, part)
-        for name in self._held.engine.updaters:
+        for name in self._live.engine.updaters:
             self._compare(name, old, new)
 
     def apply(self, observed: dict[str, list[float]]) -> None:
         """After the checkpoint is loaded. `observed` is what each plateau scheduler had been shown."""
-        for name, updater in self._held.engine.updaters.items():
+        for name, updater in self._live.engine.updaters.items():
             groups = zip(
                 updater.optimizer.param_groups, self._settings.groups[name], self._keys.get(name, ()), strict=False
             )
@@ -55,7 +57,7 @@ class Changes:
             if name in self.rescheduled and updater.scheduler is not None:
                 self._catch_up(name, observed.get(name, []))
             if self.found and updater.scaler and name in self._scalers:
-                position = {key: updater.scaler.state_dict()[key] for key in ("scale", "_growth_tracker")}
+                position = {key: updater.scaler.state_dict()[key] for key in SCALER_POSITION}
                 updater.scaler.load_state_dict(self._scalers[name] | position)
 
     def _compare(self, name: str, old: dict[str, Any] | None, new: dict[str, Any]) -> None:
@@ -75,7 +77,7 @@ class Changes:
             for index, group in rates["groups"].items()
         ]
         moves_rates = any(key.endswith(("lr", "momentum")) for keys in self._keys[name] for key in keys)
-        updater = self._held.engine.updaters[name]
+        updater = self._live.engine.updaters[name]
         kind = updater.scheduler and type(updater.scheduler).__name__
         if (
             kind != self._manifest["updaters"][name]["scheduler"]
@@ -91,26 +93,23 @@ class Changes:
 
     def _reached(self, name: str) -> dict[str, Any]:
         """The groups and the scheduler as the run left them."""
-        state = self._saved[0]["updaters"][name]
+        state = self._saved.tree["updaters"][name]
         groups = [_without_objects(group) for group in state["optimizer"].get("param_groups", [])]
-        decode = Decoder(self._saved[1], torch.device("cpu")).decode
-        return {
-            "groups": plain(dict(enumerate(decode(groups)))),
-            "scheduler": plain(decode(_without_objects(state["scheduler"]))),
-        }
+        groups, scheduler = replace(self._saved, tree=[groups, _without_objects(state["scheduler"])]).decode()
+        return {"groups": plain(dict(enumerate(groups))), "scheduler": plain(scheduler)}
 
     def _what_stood_still(self, name: str, reached: dict[str, Any]) -> dict[str, Any]:
         """Where the settings at the start are not on record, as in version 0.1: those that nothing can have moved.
 
         With `new_settings`, what a callback may have moved counts as changed too.
         """
-        updater, groups = self._held.engine.updaters[name], reached["groups"]
+        updater, groups = self._live.engine.updaters[name], reached["groups"]
         keys = {key for group in groups.values() for key in group}
         if not is_torchs(updater.optimizer):
             keys &= _SCHEDULED | {"initial_lr", "weight_decay", "eps"}  # Its other entries may be its state.
         if self._manifest["updaters"][name]["scheduler"] is not None:
             keys -= _SCHEDULED
-        has_callbacks = not all(isinstance(callback, EMA) for callback in self._held.engine.callbacks)
+        has_callbacks = not all(isinstance(callback, EMA) for callback in self._live.engine.callbacks)
         if not self._are_expected and (has_callbacks or not is_torchs(updater.optimizer)):
             keys &= {"initial_lr"}
         groups = {index: {key: group[key] for key in keys & group.keys()} for index, group in groups.items()}
@@ -124,10 +123,10 @@ class Changes:
 
     def _old_functions(self, name: str, old: dict[str, Any] | None, reached: dict[str, Any]) -> Any:
         """Of a LambdaLR, version 0.1 shows one value: the last."""
-        scheduler, state = self._held.engine.updaters[name].scheduler, reached["scheduler"]
+        scheduler, state = self._live.engine.updaters[name].scheduler, reached["scheduler"]
         if not old and type(scheduler) is LambdaLR and self._manifest["updaters"][name]["scheduler"] == "LambdaLR":
-            for function, base, last in zip(scheduler.lr_lambdas, state["base_lrs"], state["_last_lr"], strict=False):
-                if not math.isclose(base * float(function(state["last_epoch"])), last, rel_tol=1e-6):
+            for function, base, last in zip(scheduler.lr_lambdas, state["base_lrs"], state[LAST_RATES], strict=False):
+                if not math.isclose(base * float(function(state["last_epoch"])), last, rel_tol=_SAME_RATE):
                     return f"one that gives the rate {last} at step {state['last_epoch']}"
         return (old or self._settings.described)["rates"][name]["functions"]
 
@@ -136,14 +135,13 @@ class Changes:
         return program["general"]["updaters"][name]["scheduler_interval"]
 
     def _catch_up(self, name: str, observed: list[float]) -> None:
-        updater = self._held.engine.updaters[name]
+        updater = self._live.engine.updaters[name]
         if name in self._settings.scheduler_states:  # An earlier fit on this Engine may have moved it.
             updater.scheduler.load_state_dict(copy.deepcopy(self._settings.scheduler_states[name]))
         if updater.scheduler_interval == "plateau":
             reached = self._reached(name)
-            if self._old_interval(name) == "plateau" and len(observed) < (reached["scheduler"] or {}).get(
-                "last_epoch", 0
-            ):
+            shown = (reached["scheduler"] or {}).get("last_epoch", 0)
+            if self._old_interval(name) == "plateau" and len(observed) < shown:
                 self._carry_over_plateau(name, reached)
                 return
             steps: list[tuple[float, ...]] = [(value,) for value in observed]
@@ -161,7 +159,7 @@ class Changes:
 
     def _carry_over_plateau(self, name: str, reached: dict[str, Any]) -> None:
         """Version 0.1 did not keep the values that it was shown. So its position and its reductions stay."""
-        updater = self._held.engine.updaters[name]
+        updater = self._live.engine.updaters[name]
         vars(updater.scheduler).update({key: value for key, value in reached["scheduler"].items() if key in _POSITION})
         updater.scheduler.best = float(updater.scheduler.best)
         default = float(self._manifest["settings"][name]["lr"])
@@ -169,7 +167,7 @@ class Changes:
             group["lr"] = old["lr"] * updater.optimizer.defaults["lr"] / default
 
     def _scheduler_steps(self, name: str) -> int:
-        interval, tree = self._held.engine.updaters[name].scheduler_interval, self._saved[0]
+        interval, tree = self._live.engine.updaters[name].scheduler_interval, self._saved.tree
         old = tree["updaters"][name]["scheduler"] or {}
         # The old scheduler's own count leaves out skipped batches.
         if interval == self._old_interval(name) and type(old.get("last_epoch")) is int:
@@ -180,10 +178,7 @@ class Changes:
 
 
 def _changed(before: dict[str, Any], now: dict[str, Any], name: str) -> list[str]:
-    found = []
-    for part in before:
-        found += shared_differences(before[part], now[part], f"{name}.{part}")
-    return found
+    return [each for part in before for each in shared_differences(before[part], now[part], f"{name}.{part}")]
 
 
 def _without_objects(encoded: Any) -> Any:
@@ -205,7 +200,7 @@ def _without_position(state: Any) -> Any:
     return {
         key: _without_position(item)
         for key, item in state.items()
-        if key in ("_schedulers", "_milestones", "_schedule_phases") or not (key in _POSITION or key.startswith("_"))
+        if key in PRIVATE_SCHEDULER_SETTINGS or not (key in _POSITION or key.startswith("_"))
     }
 
 

@@ -19,12 +19,12 @@ NOTICES = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "S
 
 
 @contextmanager
-def shielded_workers(source: object) -> Iterator[None]:
+def masked_worker_signals(source: object) -> Iterator[None]:
     """Workers that start within the block ignore Ctrl-C, and obey only this process's SIGTERM."""
     loaders = [part for part in parts_of(source).values() if isinstance(part, DataLoader) and part.num_workers]
     starts = [loader.worker_init_fn for loader in loaders]
     for loader, start in zip(loaders, starts, strict=True):
-        loader.worker_init_fn = partial(_start_shielded, start, os.getpid())
+        loader.worker_init_fn = partial(_start_masked, start, os.getpid())
     try:
         yield
     finally:
@@ -32,7 +32,7 @@ def shielded_workers(source: object) -> Iterator[None]:
             loader.worker_init_fn = start
 
 
-def _start_shielded(start: Callable[[int], None] | None, trainer: int, worker: int) -> None:
+def _start_masked(start: Callable[[int], None] | None, trainer: int, worker: int) -> None:
     """`trainer` need not be the worker's parent, which may be a fork server."""
     for number in (signal.SIGINT, *NOTICES):
         signal.signal(number, signal.SIG_IGN)

@@ -1,9 +1,10 @@
 """Ways back to a place in an epoch: counting batches, replaying them, or asking the loader."""
 
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from gradtight._torch.data import set_epoch
 from gradtight.errors import GradtightError
 from gradtight.training.fit.data.counters import Counters
 from gradtight.training.fit.data.fingerprint import Fingerprint, alike, checksum, fingerprint
@@ -13,14 +14,16 @@ from gradtight.training.rng import Generators, get_states, preserved, same_state
 
 END = object()
 # So many fetches that drew random numbers are remembered, at up to 15 kB each in a checkpoint.
-_DRAWS_KEPT = 256
+_RNG_STATES_KEPT = 256
+# An epoch's first batches are all probed, because a loader that reads ahead has made some of them before any step.
+_FIRST_PROBED = 8
 
 
 class NotRepeatedError(GradtightError):
     """The loader cannot be brought back to where it was."""
 
 
-class Bookmark:
+class LoaderState:
     """Drops the batches that were taken, which is all that a list needs."""
 
     def __init__(self, loader: Any, generators: Generators) -> None:
@@ -42,7 +45,7 @@ class Bookmark:
     def near_end(self) -> None:
         """The epoch's last batch has been taken, and the loader has not yet been told."""
 
-    def turn_page(self) -> None:
+    def end_epoch(self) -> None:
         """The epoch has ended."""
 
     def pause(self, taken: int) -> None:
@@ -64,10 +67,7 @@ class Bookmark:
 
     def _set_epoch(self, epoch: int) -> None:
         for part in self._parts.values():
-            if hasattr(part, "set_epoch"):
-                part.set_epoch(epoch)
-            if hasattr(part, "_num_iter_calls"):
-                part._num_iter_calls = epoch  # Fabric's loader would overrule set_epoch with this count.
+            set_epoch(part, epoch)
 
     def _return_to(self, epoch: int, taken: int) -> Iterator[Any]:
         iterator = self._begin(epoch)
@@ -83,7 +83,7 @@ class Bookmark:
         return next(iterator, END) is not END
 
 
-class Replaying(Bookmark):
+class ReplayedState(LoaderState):
     """First winds generators, samplers and workers back to the epoch's start, and checks one batch on the way.
 
     It also remembers the run's first batch. That tells apart three loaders that fail the check: with other data it
@@ -91,14 +91,14 @@ class Replaying(Bookmark):
     never the same. No run of the last kind repeats another, so there a resume is as good as going on.
     """
 
-    _start: dict[str, Any] | None
-    _probe: dict[str, Any] | None
-    _origin: dict[str, Any] | None
-    _draws: dict[int, dict[str, Any]]
+    _start: dict[str, Any] | None  # what to wind back to
+    _probe: dict[str, Any] | None  # a recent batch's index, RNG state and fingerprint
+    _origin: dict[str, Any] | None  # the epoch, start and probe of the run's first batch
+    _rng_states: dict[int, dict[str, Any]]  # before each fetch that drew random numbers
 
     def __init__(self, loader: Any, generators: Generators) -> None:
         super().__init__(loader, generators)
-        self._follows_draws = not draws_only_for_the_batch(loader)
+        self._records_rng = not draws_only_for_the_batch(loader)
         if has_persistent_workers(loader):
             self._source = Workers(loader)
         parts = {**self._parts, "workers": self._source}
@@ -108,20 +108,19 @@ class Replaying(Bookmark):
         self._began_alike = False
 
     def fetch(self, iterator: Iterator[Any], index: int) -> Any:
-        # Powers of two are nearly free, and leave a probe in the later half of what was taken. An epoch's first
-        # batches are all probed, because a loader that reads ahead has made some of them before any step.
-        is_probed = index <= 8 or index.bit_count() == 1
-        if not (is_probed or self._follows_draws):
+        # Powers of two are nearly free, and leave a probe in the later half of what was taken.
+        is_probed = index <= _FIRST_PROBED or index.bit_count() == 1
+        if not (is_probed or self._records_rng):
             return next(iterator, END)
         states, batch = get_states(self._generators), next(iterator, END)
-        drew = self._follows_draws and self._note_draws(index, states)
+        drew = self._records_rng and self._note_rng(index, states)
         if is_probed or drew:
             self._probe = {"index": index, "random": states, "values": fingerprint(batch)}
             if self._origin is None and index == 1:
                 self._origin = {"epoch": self._epoch, "start": self._start, "probe": self._probe}
         return batch
 
-    def turn_page(self) -> None:
+    def end_epoch(self) -> None:
         self.load({"origin": self._origin})
 
     def pause(self, taken: int) -> None:
@@ -131,11 +130,11 @@ class Replaying(Bookmark):
     def state(self, taken: int) -> dict[str, Any]:
         origin = self._origin and self._origin | {"start": self._what_moves(self._origin["start"])}
         start = self._what_moves(self._start or self._as_it_is())
-        return {"start": start, "probe": self._probe, "origin": origin, "draws": dict(self._draws)}
+        return {"start": start, "probe": self._probe, "origin": origin, "draws": dict(self._rng_states)}
 
     def load(self, state: dict[str, Any]) -> None:
         self._start, self._probe, self._origin = state.get("start"), state.get("probe"), state.get("origin")
-        self._draws = dict(state.get("draws", {}))
+        self._rng_states = dict(state.get("draws", {}))
 
     def difference(self, state: dict[str, Any]) -> str | None:
         origin = state.get("origin")
@@ -149,13 +148,13 @@ class Replaying(Bookmark):
             return "the loader has state that fit cannot see, so give it state_dict() and load_state_dict()"
         return "the run began with another batch than the loader now does"
 
-    def _note_draws(self, index: int, before: dict[str, Any]) -> bool:
+    def _note_rng(self, index: int, before: dict[str, Any]) -> bool:
         """A reshuffle or a shuffle buffer draws between steps, and a replay must give it the same numbers."""
         after = get_states(self._generators)
         if moved := {name: state for name, state in before.items() if not same_state(state, after[name])}:
-            self._draws[index] = moved
-            if len(self._draws) > _DRAWS_KEPT:
-                del self._draws[next(iter(self._draws))]
+            self._rng_states[index] = moved
+            if len(self._rng_states) > _RNG_STATES_KEPT:
+                del self._rng_states[next(iter(self._rng_states))]
         return bool(moved)
 
     def _begin(self, epoch: int) -> Iterator[Any]:
@@ -182,7 +181,7 @@ class Replaying(Bookmark):
         return not alike(self._look(place), self._look(place))
 
     def _repeats(self, iterator: Iterator[Any], index: int) -> bool:
-        set_states(self._generators, self._draws.get(index, {}))
+        set_states(self._generators, self._rng_states.get(index, {}))
         probe = self._probe if self._probe and self._probe["index"] == index else None
         first = self._origin["probe"] if self._origin and (self._epoch, index) == (self._origin["epoch"], 1) else None
         if known := probe or first:
@@ -198,7 +197,7 @@ class Replaying(Bookmark):
         with preserved(self._generators):
             self._rewind(place["start"])
             set_states(self._generators, place["start"]["random"])
-            iterator = Bookmark._begin(self, place["epoch"])
+            iterator = LoaderState._begin(self, place["epoch"])
             set_states(self._generators, place["probe"]["random"])
             found = fingerprint(next(iterator, END))
             del iterator
@@ -225,7 +224,7 @@ def _matches(batch: Any, probe: dict[str, Any]) -> bool:
     return bool(checksum(batch) == probe["fingerprint"])
 
 
-class Asking(Bookmark):
+class OwnState(LoaderState):
     """For a loader with `state_dict`, whose next `iter` after `load_state_dict` goes on where it was.
 
     Loaders disagree on what the state of a finished one means, so it is always taken just after a batch.
@@ -262,3 +261,9 @@ class Asking(Bookmark):
         self._to_load = None
         iterator: Iterator[Any] = iter(self._source)
         return iterator
+
+
+def state_of(loader: Any, generators: Generators) -> LoaderState:
+    if has_state(loader):
+        return OwnState(loader, generators)
+    return (LoaderState if isinstance(loader, Sequence) else ReplayedState)(loader, generators)

@@ -2,33 +2,33 @@
 
 import copy
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from gradtight._torch.optim import schedule_functions
 from gradtight.training.engine.ema import EMA
+from gradtight.training.engine.engine import BaseEngine
 from gradtight.training.fit.checkpoints.encoding import is_stateful
-from gradtight.training.fit.checkpoints.identity import differences
 from gradtight.training.rng import global_generators, preserved
-
-if TYPE_CHECKING:
-    from gradtight.training.engine.engine import BaseEngine
-    from gradtight.training.updater.updater import Updater
+from gradtight.training.updater.updater import Updater
 
 # A schedule that is a function is known by its values: at each early step, then at steps 0.2% apart up to 10 million.
 _EARLY_STEPS = 2000
 _LATER_STEPS = np.geomspace(_EARLY_STEPS, 1e7, 4000).astype(int).tolist()
-_DEEPEST = 8
+_DEEPEST = 9  # Enough for schedulers within schedulers, and an end to a state that holds itself.
 
 
 class Settings:
-    def __init__(self, engine: "BaseEngine") -> None:
-        self.groups = {name: groups_of(updater) for name, updater in engine.updaters.items()}
+    """`groups` and `scheduler_states` can be put back in force, and `described` is for comparing."""
+
+    def __init__(self, engine: BaseEngine) -> None:
+        self.groups = {name: _groups_of(updater) for name, updater in engine.updaters.items()}
         self.scheduler_states = {
             name: copy.deepcopy(updater.scheduler.state_dict())
             for name, updater in engine.updaters.items()
@@ -36,8 +36,12 @@ class Settings:
         }
         self._step = engine.step_count
         self._general = _general(engine)
-        self._schedulers = {name: plain(_state_of(updater.scheduler)) for name, updater in engine.updaters.items()}
-        self._functions = {name: list(_functions(updater.scheduler)) for name, updater in engine.updaters.items()}
+        self._schedulers = {name: plain(updater.scheduler) for name, updater in engine.updaters.items()}
+        # Copies, as a callable object may count its calls.
+        self._functions = {
+            name: list(map(copy.copy, schedule_functions(updater.scheduler)))
+            for name, updater in engine.updaters.items()
+        }
 
     @cached_property
     def described(self) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def is_torchs(thing: Any) -> bool:
     return type(thing).__module__.startswith("torch.")
 
 
-def groups_of(updater: "Updater") -> list[dict[str, Any]]:
+def _groups_of(updater: Updater) -> list[dict[str, Any]]:
     return [
         {
             key: value.clone() if isinstance(value, Tensor) else value
@@ -83,18 +87,7 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
     return plain(value.state_dict(), depth - 1) if depth and is_stateful(value) else None
 
 
-def shared_differences(before: Any, now: Any, path: str) -> list[str]:
-    """Keys on one side only are left out, since versions of torch add some. Milestones are keys too, and count."""
-    if isinstance(before, dict) and isinstance(now, dict) and not path.endswith("milestones"):
-        pairs = [(key, before[key], now[key]) for key in before if key in now]
-    elif isinstance(before, list) and isinstance(now, list) and len(before) == len(now):
-        pairs = list(zip(range(len(now)), before, now, strict=True))
-    else:
-        return differences(before, now, path)
-    return [each for key, old, new in pairs for each in shared_differences(old, new, f"{path}.{key}")]
-
-
-def _general(engine: "BaseEngine") -> Any:
+def _general(engine: BaseEngine) -> Any:
     averages = [callback.decay for callback in engine.callbacks if isinstance(callback, EMA)]
     return plain(
         {
@@ -110,7 +103,7 @@ def _general(engine: "BaseEngine") -> Any:
     )
 
 
-def _updater(updater: "Updater") -> dict[str, Any]:
+def _updater(updater: Updater) -> dict[str, Any]:
     scaler = updater.scaler
     return {
         "accumulate": updater.accumulate,
@@ -120,19 +113,6 @@ def _updater(updater: "Updater") -> dict[str, Any]:
         "scheduler_interval": updater.scheduler_interval,
         "scaler": scaler and [scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()],
     }
-
-
-def _state_of(scheduler: Any) -> Any:
-    return scheduler.state_dict() if is_stateful(scheduler) else None
-
-
-def _functions(scheduler: Any) -> Iterator[Callable[[int], Any]]:
-    """Those of LambdaLR, MultiplicativeLR and CyclicLR, which their state leaves out."""
-    for function in [*getattr(scheduler, "lr_lambdas", ()), getattr(scheduler, "_scale_fn_custom", None)]:
-        if function is not None:
-            yield copy.copy(function)  # A callable object may count its calls.
-    for inner in getattr(scheduler, "_schedulers", ()):
-        yield from _functions(inner)
 
 
 def _values_of(function: Callable[[int], Any]) -> str:

@@ -1,26 +1,27 @@
 """State that a run changes and the user did not name: a target network, a running mean, flags and modes."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
+from gradtight._torch.optim import nested_schedulers
+from gradtight._torch.tensors import version_of
 from gradtight._torch.unwrapping import plain_names, reshard, submodules
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.world import world
 from gradtight.training.dtensors import local
-from gradtight.training.fit.checkpoints.contents import Saved, load_module
-from gradtight.training.fit.checkpoints.decoding import Decoder
-from gradtight.training.fit.checkpoints.encoding import Encoder
-from gradtight.training.fit.checkpoints.identity import listed
-from gradtight.training.fit.checkpoints.reach import is_the_users, reachable
-from gradtight.training.fit.checkpoints.settings import plain, shared_differences
-from gradtight.training.fit.checkpoints.variables import Variables
+from gradtight.training.fit.checkpoints.decoding import Saved
+from gradtight.training.fit.checkpoints.encoding import Encoder, module_state
 from gradtight.training.fit.data.batches import Batches
 from gradtight.training.fit.data.fingerprint import Fingerprint, alike, fingerprint
 from gradtight.training.fit.data.sources import parts_of
-from gradtight.training.fit.registry import Inventory
+from gradtight.training.fit.state.differences import listed, shared_differences
+from gradtight.training.fit.state.engine_state import EngineState
+from gradtight.training.fit.state.registry import Entry, Registry
+from gradtight.training.fit.state.search import is_the_users, reachable
+from gradtight.training.fit.state.settings import plain
+from gradtight.training.fit.state.variables import Variables
 
 # The paths that begin so are within reach of a loss or the forward, and so bear on the gradients.
 _TRAINING = ("phases.", "forward")
@@ -32,8 +33,8 @@ class Unnamed:
     `moved` names that, and `schedules` has the first state of schedulers that no Updater steps. Both outlast a fit.
     """
 
-    def __init__(self, held: Inventory, batches: Batches, moved: set[str], schedules: dict[str, Any]) -> None:
-        self._held, self._batches, self._moved, self._schedules = held, batches, moved, schedules
+    def __init__(self, live: EngineState, batches: Batches, moved: set[str], schedules: dict[str, Any]) -> None:
+        self._live, self._batches, self._moved, self._schedules = live, batches, moved, schedules
         self._holders: dict[str, Any] = {}
         things = self._things()
         self._marks = {path: _mark(thing) for path, thing in things.items()}
@@ -46,6 +47,16 @@ class Unnamed:
         for path, thing in things.items():
             if isinstance(thing, LRScheduler):
                 schedules.setdefault(path, plain(thing.state_dict()))
+        self.differences: list[str] = []
+        self.registry = Registry(
+            schedules=Entry(lambda: schedules, self._check_schedules),
+            variables=Entry(self._changed_variables, self._load_variables),
+            unnamed=Entry(lambda: {p: _state(t) for p, t in self._found.items() if p in moved}, self._load_things),
+            constants=Entry(
+                lambda: {p: c for p, c in self._constants.items() if p not in moved}, self._check_constants
+            ),
+            flags=Entry(self._changed_flags, self._load_flags),
+        )
 
     def note_start(self) -> None:
         """What `fit_start` has made or changed counts as changed by the run."""
@@ -54,49 +65,53 @@ class Unnamed:
         self._note_moves(things)
         self._variables = Variables(self._holders, self._moved)
 
-    def state_dict(self) -> dict[str, Any]:
-        """All ranks call it."""
-        things = self._things()
-        self._note_moves(things)
-        self._moved.update(*world().all_gather(self._moved))  # Saving a sharded tensor takes all ranks.
-        return {
-            "unnamed": {path: _state(thing) for path, thing in things.items() if path in self._moved},
-            "variables": self._variables.changed(self._holders, lambda path: path.startswith(_TRAINING)),
-            "schedules": self._schedules,
-            "constants": {path: mark for path, mark in self._constants.items() if path not in self._moved},
-            "flags": {path: getattr(*place) for path, place in self._flags(things).items() if path in self._moved},
-        }
+    def agree_on_changes(self) -> None:
+        """Before a save, on all ranks: saving a sharded tensor takes them all."""
+        self._found = self._things()
+        self._note_moves(self._found)
+        self._moved.update(*world().all_gather(self._moved))
 
-    def load(self, saved: Saved) -> list[str]:
-        """Returns how the program differs, in what bears on training."""
-        (tree, tensors), found = saved, []
-        for path, settings in tree.get("schedules", {}).items():
+    def _check_schedules(self, saved: Saved) -> None:
+        for path, settings in saved.tree.items():
             if changed := shared_differences(settings, self._schedules.get(path, settings), path):
                 raise GradtightError(
                     f"{listed(changed)}, and fit cannot replay a scheduler that it does not step. Undo the change, or "
                     "give the scheduler to its Updater and pass new_settings=True."
                 )
-        self._variables.restore(self._holders, Decoder(tensors, self._held.device).decode(tree.get("variables", {})))
-        things = self._things()
-        decoder = Decoder(tensors, self._held.device, in_place=True)
-        for path, state in tree.get("unnamed", {}).items():
-            thing = things.get(path)
+
+    def _changed_variables(self) -> dict[str, Any]:
+        return self._variables.changed(self._holders, lambda path: path.startswith(_TRAINING))
+
+    def _load_variables(self, saved: Saved) -> None:
+        self._variables.restore(self._holders, saved.decode())
+        self._found = self._things()
+
+    def _load_things(self, saved: Saved) -> None:
+        for path in saved.tree:
+            thing = self._found.get(path)
             if isinstance(thing, nn.Module):
-                load_module(path, thing, state, Decoder(tensors, self._held.device))
-            elif thing is not None and (value := decoder.decode(state, thing, path)) is not thing:
-                # It has another shape by now, as a queue that grows has.
-                thing.data = value
+                saved.load_module(path, thing)
+            elif thing is not None and (value := saved[path].decode(thing, in_place=True)) is not thing:
+                thing.data = value  # It has another shape by now, as a queue that grows has.
             elif thing is None and path.startswith(_TRAINING):
-                found.append(f"the run changed {path}, which this program lacks (create it before fit)")
-        for path, mark in tree.get("constants", {}).items():
-            if path in self._constants and not alike(decoder.decode(mark), self._constants[path]):
-                found.append(f"{path} has other weights (to have them saved, name it in Engine(modules=...))")
-        flags = self._flags(things)
-        for path, value in tree.get("flags", {}).items():
-            if path in flags:
-                setattr(*flags[path], value)
-        self._moved.update(tree.get("unnamed", {}), tree.get("flags", {}))
-        return found
+                self.differences.append(f"the run changed {path}, which this program lacks (create it before fit)")
+        self._moved.update(saved.tree)
+
+    def _check_constants(self, saved: Saved) -> None:
+        for path, mark in saved.decode().items():
+            if path in self._constants and not alike(mark, self._constants[path]):
+                self.differences.append(
+                    f"{path} has other weights (to have them saved, name it in Engine(modules=...))"
+                )
+
+    def _changed_flags(self) -> dict[str, Any]:
+        return {path: getattr(*place) for path, place in self._flags(self._found).items() if path in self._moved}
+
+    def _load_flags(self, saved: Saved) -> None:
+        for path, place in self._flags(self._found).items():
+            if path in saved:
+                setattr(*place, saved.tree[path])
+        self._moved.update(saved.tree)
 
     def _note_moves(self, things: dict[str, Any]) -> None:
         for path, thing in things.items():
@@ -112,17 +127,17 @@ class Unnamed:
 
     def _things(self) -> dict[str, Any]:
         """Searches anew, for the holders of variables too."""
-        engine, modules = self._held.engine, submodules(self._held.modules.values())
-        known = [engine, engine.state, *engine.state.values(), *modules, *self._held.parameters]
+        engine, modules = self._live.engine, submodules(self._live.modules.values())
+        known = [engine, engine.state, *engine.state.values(), *modules, *self._live.parameters]
         known += [*parts_of(self._batches.loader).values(), *self._batches.generators.values()]
-        known += [each for module in self._held.modules.values() for each in (*module.parameters(), *module.buffers())]
+        known += [each for module in self._live.modules.values() for each in (*module.parameters(), *module.buffers())]
         for updater in engine.updaters.values():
             known += [
                 updater,
                 updater.scaler,
                 updater.optimizer,
                 updater.inner_optimizer,
-                *_schedulers(updater.scheduler),
+                *nested_schedulers(updater.scheduler),
             ]
         roots: dict[str, Any] = {f"phases.{phase.name}": phase.loss for phase in engine.phases}
         roots["forward"] = engine.forward
@@ -146,7 +161,7 @@ class Unnamed:
         """Those whose attributes are the user's business, such as a dropout's `p`. A wrapper's are not."""
         return {
             f"modules.{name}.{path}": layer
-            for name, network in (self._held.modules | things).items()
+            for name, network in (self._live.modules | things).items()
             if isinstance(network, nn.Module)
             for path, layer in plain_names(network, dict(network.named_modules())).items()
             if is_the_users(type(layer)) or type(layer).__module__.startswith("torch.nn.modules.")
@@ -154,9 +169,9 @@ class Unnamed:
 
     def _flags(self, things: dict[str, Any]) -> dict[str, tuple[Any, str]]:
         """Each as the object that has it, and the attribute's name."""
-        owners: dict[str, Any] = {f"phases.{phase.name}": phase for phase in self._held.engine.phases}
-        owners |= {f"parameters.{name}": each for name, each in self._held.bare_parameters.items()}
-        for name, network in (self._held.modules | things).items():
+        owners: dict[str, Any] = {f"phases.{phase.name}": phase for phase in self._live.engine.phases}
+        owners |= {f"parameters.{name}": each for name, each in self._live.bare_parameters.items()}
+        for name, network in (self._live.modules | things).items():
             if isinstance(network, nn.Module):
                 parts = plain_names(network, dict([*network.named_modules(), *network.named_parameters()]))
                 owners |= {f"{name}.{path}".rstrip("."): part for path, part in parts.items()}
@@ -173,14 +188,8 @@ def _with_contents(thing: Any) -> list[Any]:
     return [*thing.modules(), *thing.parameters(), *thing.buffers()] if isinstance(thing, nn.Module) else [thing]
 
 
-def _schedulers(scheduler: Any) -> Iterator[Any]:
-    yield scheduler
-    for inner in getattr(scheduler, "_schedulers", ()):
-        yield from _schedulers(inner)
-
-
 def _state(thing: Any) -> Any:
-    return plain_names(thing, thing.state_dict()) if isinstance(thing, nn.Module) else thing
+    return module_state(thing) if isinstance(thing, nn.Module) else thing
 
 
 def _weights(module: nn.Module) -> Fingerprint:
@@ -195,6 +204,6 @@ def _mark(thing: Any) -> Any:
     except GradtightError:
         return None
     tensors = encoder.tensors.values()
-    # A fingerprint only samples a large tensor, and may miss a write to a few rows. Versions have no public name.
-    versions = [tensor._version for tensor in tensors if not tensor.is_inference()]
+    # A fingerprint only samples a large tensor, and may miss a write to a few rows.
+    versions = [version_of(tensor) for tensor in tensors if not tensor.is_inference()]
     return tree, versions, [fingerprint(local(tensor.detach())) for tensor in tensors]

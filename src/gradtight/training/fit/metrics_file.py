@@ -1,4 +1,4 @@
-"""metrics.jsonl."""
+"""metrics.jsonl, which holds a row of metrics on each line."""
 
 import json
 import math
@@ -6,17 +6,16 @@ import shutil
 import warnings
 from itertools import count
 from pathlib import Path
-from typing import Any
 
+from gradtight.atomic import flush
 from gradtight.errors import GradtightError, GradtightWarning
-from gradtight.training.fit.checkpoints import files
+from gradtight.training.fit.metrics import Row
 
-Row = dict[str, Any]
 # Room for some hundred thousand names.
 _LONGEST_ROW = 2**24
 
 
-class MetricsLog:
+class MetricsFile:
     """Whole rows only. Those that a full disk refuses are kept, and written with the next."""
 
     def __init__(self, out: Path) -> None:
@@ -67,7 +66,7 @@ class MetricsLog:
             file.truncate(min(self._size, file.tell()))  # What a failed write left.
             file.write(self._unwritten)
         if to_disk:
-            files.flush(self.path)
+            flush(self.path)
         self._size += len(self._unwritten)
         self._unwritten = b""
 

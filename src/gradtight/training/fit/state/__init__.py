@@ -1,0 +1,1 @@
+"""What a checkpoint holds of a running program, and whether one belongs to this run."""

@@ -1,0 +1,125 @@
+"""Everything that an Engine trains or keeps, by name, and putting it back from a checkpoint."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtight._torch.unwrapping import reshard
+from gradtight.errors import GradtightError
+from gradtight.training.discovery import networks_of
+from gradtight.training.dtensors import is_shard, mesh_of, sharded_like
+from gradtight.training.engine.engine import BaseEngine
+from gradtight.training.fit.checkpoints.decoding import Saved
+from gradtight.training.fit.checkpoints.encoding import is_stateful, module_state
+from gradtight.training.fit.state.registry import Entry, Registry
+from gradtight.training.updater.accumulation_buffer import mean_of_windows
+from gradtight.training.updater.updater import Updater
+
+
+class EngineState:
+    """`modules` includes trained networks that the user did not name, lest their buffers be lost."""
+
+    def __init__(self, engine: BaseEngine) -> None:
+        self.engine = engine
+        self.parameters = [p for updater in engine.updaters.values() for p in updater.parameters()]
+        self.device = self.parameters[0].device
+        self.modules: dict[str, nn.Module] = dict(engine.modules)
+        if unnamed := self._outside_modules(self.parameters):
+            self.modules |= {f"unnamed-{index}": found for index, found in enumerate(networks_of(unnamed))}
+        self.bare_parameters = {str(i): p for i, p in enumerate(self._outside_modules(unnamed))}
+        self.stateful_callbacks = _by_class(filter(is_stateful, engine.callbacks))
+        # For a load: the Updaters that keep the program's scheduler, and all saved ranks if their number has changed.
+        self.rescheduled: Collection[str] = ()
+        self.old_ranks: Sequence[Saved] = ()
+
+    def registry(self) -> Registry:
+        bare = self.bare_parameters
+        return Registry(
+            state=Entry(lambda: self.engine.state, self._load_state),
+            callbacks=Entry(lambda: self.stateful_callbacks, self._load_callbacks),
+            modules=Entry(lambda: {name: module_state(m) for name, m in self.modules.items()}, self._load_modules),
+            parameters=Entry(lambda: bare, lambda saved: saved.decode(bare, in_place=True)),
+            updaters=Entry(self._updaters_state, self._load_updaters),
+        )
+
+    def added_state(self, saved: Saved) -> list[str]:
+        """The names in `Engine(state=...)` that the saved one lacks. With "$" its keys are not all names."""
+        return [name for name in self.engine.state if "$" not in saved and name not in saved]
+
+    def _load_state(self, saved: Saved) -> None:
+        added = {name: self.engine.state[name] for name in self.added_state(saved)}
+        saved.decode(self.engine.state, mesh=_mesh_of(self.parameters), in_place=True)
+        self.engine.state.update(added)
+
+    def _load_callbacks(self, saved: Saved) -> None:
+        for name, callback in self.stateful_callbacks.items():
+            if name in saved:
+                saved[name].decode(callback, mesh=_mesh_of(self.parameters))
+
+    def _load_modules(self, saved: Saved) -> None:
+        for name, module in self.modules.items():
+            saved.load_module(name, module)
+
+    def _updaters_state(self) -> dict[str, Any]:
+        for name, updater in self.engine.updaters.items():
+            if hasattr(updater.optimizer, "consolidate_state_dict"):
+                raise GradtightError(
+                    f"The optimizer of {name!r} gives its state to one rank only, and a checkpoint needs each rank's "
+                    "own. To shard an optimizer's state, use fully_shard with a plain optimizer."
+                )
+        return {name: updater.state_dict() for name, updater in self.engine.updaters.items()}
+
+    def _load_updaters(self, saved: Saved) -> None:
+        for name, updater in self.engine.updaters.items():
+            own, old = updater.state_dict() | {"window": None}, saved[name]
+            # These stay the program's. A change in one has been refused by now, unless it was asked for.
+            kept = {"accumulate"}
+            if name in self.rescheduled:
+                kept.add("scheduler")
+            if None in (own["scaler"], old.tree["scaler"]):
+                kept.add("scaler")
+            mesh = _mesh_of(updater.parameters())
+            state = {key: own[key] if key in kept else old[key].decode(own.get(key), mesh=mesh) for key in old.tree}
+            if self.old_ranks:
+                state["window"] = mean_of_windows([each["updaters"][name].get("window") for each in self.old_ranks])
+            _load_updater(updater, state)
+
+    def _outside_modules(self, parameters: list[Tensor]) -> list[Tensor]:
+        reshard(self.modules.values())
+        inside = {id(parameter) for module in self.modules.values() for parameter in module.parameters()}
+        return [parameter for parameter in parameters if id(parameter) not in inside]
+
+
+def _load_updater(updater: Updater, state: dict[str, Any]) -> None:
+    parameters = updater.parameters()
+    slots = {
+        parameters[index]: values
+        for index, values in state["optimizer"].get("state", {}).items()
+        if index in range(len(parameters)) and isinstance(values, dict)
+    }
+    for parameter, values in slots.items():
+        values.update({key: sharded_like(value, parameter) for key, value in values.items()})
+    updater.load_state_dict(state)
+    # torch casts an optimizer's state to its parameter's dtype, which would round 32-bit master copies.
+    for parameter, values in slots.items():
+        loaded = updater.optimizer.state.get(parameter, {})
+        for key, value in values.items():
+            if isinstance(value, Tensor) and getattr(loaded.get(key), "dtype", value.dtype) != value.dtype:
+                loaded[key] = value
+
+
+def _mesh_of(parameters: Iterable[Tensor]) -> Any:
+    return next(map(mesh_of, filter(is_shard, parameters)), None)
+
+
+def _by_class(things: Iterable[Any]) -> dict[str, Any]:
+    """Numbered from the second of a class on."""
+    seen: Counter[str] = Counter()
+    named = {}
+    for thing in things:
+        name = type(thing).__name__
+        seen[name] += 1
+        named[name if seen[name] == 1 else f"{name}-{seen[name]}"] = thing
+    return named
