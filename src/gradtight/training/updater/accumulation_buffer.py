@@ -32,8 +32,9 @@ class AccumulationBuffer:
         """Take over a finished call's gradient, which is under a framework's loss `scale`."""
         if scale is not None:
             self._rescale(scale)
-        add_into(self.grads, multiply(call.grads, call.weight))
-        for key, pool in call.pools.items():
+        grads, pools = call.take()
+        add_into(self.grads, multiply(grads, call.weight))
+        for key, pool in pools.items():
             pour(self.pools, key, Pool(pool.counts.scaled(call.weight), pool.grads, pool.unit))
         self.calls += 1
         self.weight += call.weight

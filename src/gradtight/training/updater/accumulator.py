@@ -75,7 +75,9 @@ class Accumulator:
         self._parts.append((figures, fraction))
         is_divided = fraction != 1 or self.parallel.group.size > 1
         if not is_divided and self.plan.window_size == 1:  # the loss is a whole step, so nothing is weighted
-            add_into(self.grads, self._backward({MEANS: whole}, None, retain_graph)[MEANS])
+            graph = Graph([whole])
+            with self.parallel.unreduced([graph]) if self.parallel.has_wrappers else _NO_CONTEXT:
+                add_into(self.grads, self._backward(whole, graph, retain_graph))
             return
         groups = self._sort(terms, counts, is_divided)
         if is_divided:
@@ -85,8 +87,11 @@ class Accumulator:
     def finish(self) -> None:
         """Weigh this rank against the others. All ranks must call it."""
         group, share = self.parallel.group, self.plan.share
-        reached, shares = zip(*group.all_gather((self._has_reached, share)), strict=True)
-        if not any(reached):
+        has_reached, mean_share = self._has_reached, share
+        if group.size > 1:
+            reached, shares = zip(*group.all_gather((has_reached, share)), strict=True)
+            has_reached, mean_share = any(reached), sum(shares) / group.size
+        if not has_reached:
             raise GradtightError(
                 f"{self._adapter.owner}: this loss reaches none of its parameters. It may be another Updater's loss, "
                 "or the way to them is cut by detach(), no_grad, or requires_grad=False. Hand over a loss computed "
@@ -96,7 +101,6 @@ class Accumulator:
         if len(self._parts) > 1:
             self._refuse_constant_divisors()
             self.figures = self._mean_figures()
-        mean_share = sum(shares) / group.size
         is_weighted = self.plan.samples is None and self.plan.window_size > 1
         self.weight = mean_share if is_weighted else float(mean_share > 0)
         if not share:
@@ -110,6 +114,14 @@ class Accumulator:
         for key, pool in self._pools.items():
             self.pools[key] = Pool(pool.counts.scaled(share / mean_share), pool.grads, pool.unit)
 
+    def take(self) -> tuple[Gradients, Pools]:
+        """Hand over the finished gradient, so that it is freed with its step and not with this object."""
+        taken = self.grads, self.pools
+        self.grads, self.pools, self._sums = {}, {}, {}
+        for pool in self._pools.values():
+            pool.grads = {}
+        return taken
+
     def loss_over_ranks(self) -> Tensor:
         """The loss of the joined batch, for an optimizer whose every rank must make the same decisions by it."""
         group = self.parallel.group
@@ -121,19 +133,11 @@ class Accumulator:
         all_shares, all_counts = zip(*group.all_gather((mine, counts)), strict=True)
         return total(mean_terms([each for rank in all_shares for each in rank], joined(all_counts)).values())
 
-    def _backward(self, losses: Mapping[str, Tensor], groups: Groups | None, retain: bool) -> dict[str, Gradients]:
-        """The gradient of each group's loss."""
+    def _backward(self, loss: Tensor, graph: Graph, retain_graph: bool) -> Gradients:
         parallel, adapter = self.parallel, self._adapter
-        graphs = [Graph([loss]) for loss in losses.values()]
-        found = {}
-        with parallel.unreduced(graphs) if parallel.has_wrappers else _NO_CONTEXT:
-            for (key, loss), graph in zip(losses.items(), graphs, strict=True):
-                retain_graph = retain or graph is not graphs[-1]
-                with groups.only(key) if groups and len(graphs) > 1 else _NO_CONTEXT:
-                    grads = gradients(loss, graph, parallel.leaves(), adapter.backward, retain_graph, adapter.owner)
-                found[key] = parallel.by_parameter(grads) if parallel.is_sharded else grads
-                self._has_reached |= bool(grads)
-        return found
+        grads = gradients(loss, graph, parallel.leaves(), adapter.backward, retain_graph, adapter.owner)
+        self._has_reached |= bool(grads)
+        return parallel.by_parameter(grads) if parallel.is_sharded else grads
 
     def _sort(self, terms: dict[str, Tensor], counts: Mapping[str, Any], is_divided: bool) -> Groups:
         plan = self.plan
@@ -153,7 +157,11 @@ class Accumulator:
             loss = total(terms[name] for name in group.members)
             weight = (1 if key == SUMS else fraction) * (1 / self.plan.window_size)
             losses[key] = loss if weight == 1 else loss * weight
-        found = self._backward(losses, groups, retain)
+        graphs, found = [Graph([loss]) for loss in losses.values()], {}
+        with self.parallel.unreduced(graphs) if self.parallel.has_wrappers else _NO_CONTEXT:
+            for (key, loss), graph in zip(losses.items(), graphs, strict=True):
+                with groups.only(key) if len(graphs) > 1 else _NO_CONTEXT:
+                    found[key] = self._backward(loss, graph, retain or graph is not graphs[-1])
         add_into(self.grads, found.get(MEANS, {}))
         add_into(self._sums, found.get(SUMS, {}))
         for key, counts in groups.counts.items():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from gradtight import notices
-from gradtight._torch.tensors import foreach_mul_, sparse_values
+from gradtight._torch.tensors import flatten_tensors, foreach_mul_, sparse_values
 from gradtight.training.dtensors import local, whole
 from gradtight.training.gradients import by_placement
 
 _FEW_ELEMENTS = 100_000  # up to about here, copying them into one tensor is quicker than a call for each
 _NORM_EPSILON = 1e-6  # `clip_grad_norm_` adds this to the norm before it divides
+_is_sparse = attrgetter("is_sparse")
 
 
 def choose_norm(parameters: Sequence[Tensor], must_be_exact: bool) -> Callable[[Sequence[Tensor]], Tensor]:
@@ -36,9 +38,9 @@ def total_norm(grads: Sequence[Tensor]) -> Tensor:
 
 
 def _joined_norm(grads: Sequence[Tensor]) -> Tensor:
-    if any(grad.is_sparse for grad in grads):
+    if any(map(_is_sparse, grads)):
         return total_norm(grads)
-    return torch.linalg.vector_norm(torch.cat([grad.flatten() for grad in grads]))  # type: ignore[no-any-return]
+    return torch.linalg.vector_norm(flatten_tensors(grads))  # type: ignore[no-any-return]
 
 
 def checked_norm(grads: Sequence[Tensor], norm: Tensor) -> tuple[Tensor, bool]:

@@ -46,7 +46,7 @@ class Closure:
         if call is None or any(parallel.group.all_gather(self._has_moved())):
             with torch.enable_grad():
                 call = self._evaluate()
-            grads = settle(call.grads, call.pools, 1, parallel.group, parallel.owner)
+            grads = settle(*call.take(), 1, parallel.group, parallel.owner)
             install(parallel.parameters, parallel.reduce(grads))
         return call.loss_over_ranks()
 

@@ -292,7 +292,7 @@ class Updater:
             self.updates += 1
             if self.updates % UPDATES_BETWEEN_CHECKS == 0:
                 self._strays.check(parameters)
-            if self.scheduler_interval == "update":
+            if self.scheduler is not None and self.scheduler_interval == "update":
                 self.step_scheduler()
         return update
 
@@ -437,7 +437,7 @@ def _accumulate(updater: Updater, loss: AnyLoss | None, weight: float | None, re
     """The first half of a call with one loss. None if any rank has no loss."""
     group = updater.refresh_parallel_plan().group
     call = updater.plan(weight)
-    if any(group.all_gather(loss is None)) or loss is None:
+    if (group.size > 1 and any(group.all_gather(loss is None))) or loss is None:
         return None
     call.accumulate(loss, retain_graph=retain_graph)
     call.finish()
