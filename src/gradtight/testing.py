@@ -1,10 +1,9 @@
 """The diff, for your own tests and notebooks."""
 
-import gc
 import os
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 # First, because under `gradtight record` the import of torch starts a recorder, which needs the rest.
@@ -16,6 +15,7 @@ from gradtight.diff.compare.comparison import Comparison
 from gradtight.diff.format.trace import open_trace
 from gradtight.diff.record.recorder import record
 from gradtight.errors import GradtightWarning
+from gradtight.probe.names import living
 from gradtight.report.shown_diff import ShownComparison
 
 __all__ = ["assert_same_training", "compare_training"]
@@ -60,14 +60,9 @@ def assert_same_training(run_a: Training, run_b: Training, rtol: float = 0) -> N
 def _trace(run: Training, spare: Path, remarks: list[str]) -> Path:
     if not callable(run):
         return Path(run)
-    remarks += [f"in {spare.name}, {remark}" for remark in record(run, spare, _living_modules())]
+    existing = filter(is_initialised, living(torch.nn.Module))
+    remarks += [f"in {spare.name}, {remark}" for remark in record(run, spare, existing)]
     return spare
-
-
-def _living_modules() -> Iterator[torch.nn.Module]:
-    things = gc.get_objects()
-    kinds = {kind for kind in set(map(type, things)) if issubclass(kind, torch.nn.Module)}
-    yield from (thing for thing in things if type(thing) in kinds and is_initialised(thing))
 
 
 def _name(run: Training) -> str:

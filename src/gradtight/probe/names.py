@@ -1,5 +1,6 @@
 """The names that the running program has given to its optimizers and parameters."""
 
+import gc
 import inspect
 import re
 import sys
@@ -138,6 +139,13 @@ class Names:
             elif type(item) is nn.Parameter and id(item) not in self._names:
                 self._names[id(item)] = label.removeprefix("self.")
                 self.unregistered.add(id(item))
+
+
+def living(*classes: type) -> list[Any]:
+    """Every instance in the process. It goes by `type`, as `isinstance` would wake other libraries' lazy proxies."""
+    things = gc.get_objects()
+    kinds = {kind for kind in set(map(type, things)) if issubclass(kind, classes)}
+    return [thing for thing in things if type(thing) in kinds] if kinds else []
 
 
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Protocol
 
+from torch import Tensor
 from torch.amp import GradScaler
 from torch.compiler import is_dynamo_compiling
 from torch.optim import Optimizer
@@ -60,6 +61,15 @@ def innermost(optimizer: Any) -> Any:
         seen.append(optimizer)
         optimizer = next(inner_optimizers(optimizer), optimizer)
     return optimizer
+
+
+def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """A wrapper may leave its groups to the optimizer within it."""
+    return list(getattr(optimizer, "param_groups", None) or innermost(optimizer).param_groups)
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
 
 
 def watch_steps(hooks: Hooks, listener: StepListener) -> None:

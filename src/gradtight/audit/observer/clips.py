@@ -16,6 +16,7 @@ from gradtight.audit.observer.registry import Leaf, params_of
 from gradtight.probe.clips import ClipCall, watch_clips
 from gradtight.probe.scalers import UnscaleCall, watch_unscales
 from gradtight.probe.sites import Site, author_of, call_site
+from gradtight.probe.steps import parameters_of
 
 
 class Clips:
@@ -33,11 +34,9 @@ class Clips:
         watch_clips(hooks, self)
         hooks.around(Optimizer, "zero_grad", self._clear_begin, self._clear_end)
         hooks.around(nn.Module, "zero_grad", self._clear_begin, self._clear_end)
-        watch_unscales(hooks, lambda call: self._take(self._leaves_of(call.optimizer)), self._unscaled)
+        watch_unscales(hooks, lambda call: self._take_optimizer(call.scaler, call.optimizer), self._unscaled)
         hooks.around(GradScaler, "get_scale", self._scale_asked)
-        hooks.around(
-            GradScaler, FIND_OVERFLOW, lambda _, optimizer: self._take(self._leaves_of(optimizer)), self._release
-        )
+        hooks.around(GradScaler, FIND_OVERFLOW, self._take_optimizer, self._release)
 
     def clip_begin(self, call: ClipCall) -> None:
         if self._sampling.skips((call.site, len(call.parameters))):
@@ -54,11 +53,11 @@ class Clips:
         self._emit(Clip(params_of(leaves), call.site, call.limit, call.by_norm, norm))
 
     def _leaves_of(self, holder: Optimizer | nn.Module) -> list[Leaf]:
-        if isinstance(holder, nn.Module):
-            tensors = list(holder.parameters())
-        else:
-            tensors = [tensor for group in holder.param_groups for tensor in group["params"]]
+        tensors = holder.parameters() if isinstance(holder, nn.Module) else parameters_of(holder)
         return list(filter(None, map(self._registry.find, tensors)))
+
+    def _take_optimizer(self, _: GradScaler, optimizer: Optimizer) -> list[Leaf]:
+        return self._take(self._leaves_of(optimizer))
 
     def _take(self, leaves: list[Leaf]) -> list[Leaf]:
         self._backwards.catch_up(leaves)

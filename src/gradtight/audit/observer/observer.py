@@ -1,6 +1,5 @@
 """Watching a live program, and telling its training as a stream of events."""
 
-import gc
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -23,7 +22,7 @@ from gradtight.audit.observer.steps import Steps
 from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.backwards import watch_backwards
 from gradtight.probe.hooks import Hooks
-from gradtight.probe.names import Names
+from gradtight.probe.names import Names, living
 from gradtight.probe.sites import call_site
 from gradtight.probe.steps import watch_steps
 
@@ -98,9 +97,7 @@ class Observer:
         return names
 
     def _find_existing(self) -> None:
-        things = gc.get_objects()
-        kinds = {kind for kind in set(map(type, things)) if issubclass(kind, Optimizer | LRScheduler)}
-        for thing in [thing for thing in things if type(thing) in kinds]:
+        for thing in living(Optimizer, LRScheduler):
             # One whose `__init__` has failed may still be about.
             if isinstance(thing, Optimizer) and "param_groups" in vars(thing):
                 self._registry.expect(thing, None)

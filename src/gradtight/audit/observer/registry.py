@@ -16,7 +16,7 @@ from gradtight.audit.events import Freed, Opt, Param, Params
 from gradtight.audit.observer.origins import Origins
 from gradtight.probe.names import Names
 from gradtight.probe.sites import Site
-from gradtight.probe.steps import inner_optimizers
+from gradtight.probe.steps import inner_optimizers, parameters_of
 from gradtight.probe.values import looks_designed
 
 # A set of parameters is an integer while a graph is walked. The two lowest bits stand for a leaf that is no
@@ -154,7 +154,7 @@ class Registry:
             kind = type(optimizer).__name__
             new = owner = self.owners[key] = Owner(reference, Opt(kind, kind, number=next(self._numbers)))
             self._unnamed.append(owner)
-        tensors = [tensor for group in optimizer.param_groups for tensor in group["params"]]
+        tensors = parameters_of(optimizer)
         if list(map(id, tensors)) != owner.ids:
             self._fill(owner, tensors)
         return owner

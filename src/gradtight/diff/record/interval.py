@@ -21,6 +21,7 @@ from gradtight.probe.clips import ClipCall
 from gradtight.probe.names import Names
 from gradtight.probe.scalers import UnscaleCall
 from gradtight.probe.sites import Site, call_site
+from gradtight.probe.steps import parameters_of
 
 # For each step, with autograd on and off. A validation or a rollout makes any number of the second kind.
 MOST_INPUTS = {True: 256, False: 16}
@@ -92,8 +93,7 @@ class Interval:
 
     def unscaled(self, call: UnscaleCall, error: BaseException | None) -> None:
         if error is None:
-            parameters = (parameter for group in call.optimizer.param_groups for parameter in group["params"])
-            self._adjust("unscale", call.scale, call.site, parameters)
+            self._adjust("unscale", call.scale, call.site, parameters_of(call.optimizer))
 
     def take_adjustments(self, parameters: list[Tensor]) -> list[Adjustment]:
         """Those that reached these parameters, each of which is told to one step only."""

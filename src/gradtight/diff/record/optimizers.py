@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from gradtight.diff.format.fingerprint import Fingerprint
 from gradtight.diff.format.steps import OptimizerLayout
 from gradtight.probe.names import Names
-from gradtight.probe.steps import innermost
+from gradtight.probe.steps import groups_of, innermost
 
 # Labels, and what schedulers keep in a group for their own use: no step reads them.
 NOT_SETTINGS = frozenset(
@@ -59,15 +59,6 @@ class Optimizers:
 
     def _unnamed(self, optimizer: Optimizer) -> str:
         return f"{type(optimizer).__name__} {len(self._known) + 1}"
-
-
-def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """A wrapper may leave its groups to the optimizer within it."""
-    return list(getattr(optimizer, "param_groups", None) or innermost(optimizer).param_groups)
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in groups_of(optimizer) for parameter in group["params"]]
 
 
 def value_of(parameter: Tensor) -> Tensor:

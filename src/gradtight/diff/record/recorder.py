@@ -25,7 +25,6 @@ from gradtight.diff.record.optimizers import (
     KnownOptimizer,
     Optimizers,
     gradient_of,
-    parameters_of,
     settings_of,
     value_of,
 )
@@ -39,7 +38,7 @@ from gradtight.probe.calls import watch_calls
 from gradtight.probe.clips import watch_clips
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.scalers import watch_unscales
-from gradtight.probe.steps import StepCall, watch_steps
+from gradtight.probe.steps import StepCall, parameters_of, watch_steps
 
 
 class Recorder:
