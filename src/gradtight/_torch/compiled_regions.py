@@ -50,7 +50,10 @@ def divisors_in(node: Node) -> list[tuple[float, bool]]:
     if not _divisors[function]:
         return []
     saved = node.saved_tensors
-    sizes = {each.numel() for each in saved} | {len(each) for each in saved if each.dim()}
+    # A count is held against the labels or masks, if it saved any: it may equal another tensor's size by chance.
+    arrays = [each for each in saved if each.dim()]
+    labels = {each.numel() for each in arrays if not each.is_floating_point()}
+    sizes = labels or {size for each in arrays for size in (each.numel(), len(each))}
     known = dict(zip(_tensor_arguments(_divisors[function][0].graph), saved, strict=False))  # they come first
     counts = []
     for divisor in _divisors[function]:

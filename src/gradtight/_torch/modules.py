@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gradtight._torch.check import getter
+from gradtight._torch.check import alias, getter
 
 own_parameters: Callable[[nn.Module], dict[str, nn.Parameter | None]] = getter("torch.nn.Module()._parameters")
 own_buffers: Callable[[nn.Module], dict[str, Tensor | None]] = getter("torch.nn.Module()._buffers")
@@ -21,6 +21,10 @@ non_persistent_buffers: Callable[[nn.Module], set[str]] = getter("torch.nn.Modul
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._forward_pre_hooks")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._forward_hooks")
 backward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._backward_hooks")
+
+# Batch norm and instance norm have no public base, and of this spectral norm only the function that adds it is public.
+NormBase = alias("torch.nn.modules.batchnorm._NormBase")
+SpectralNormParametrization = alias("torch.nn.utils.parametrizations._SpectralNorm")
 
 MODULE_FIELDS = frozenset(vars(nn.Module()))
 """The attributes that every module has, as opposed to those that its author gave it."""

@@ -12,11 +12,15 @@ from tests.training.distributed.gans import WRAPS
 from tests.training.updater.test_weighting import MEANS, OTHERS, engine_of, sgd, start, whole_batch
 
 LOSSES = MEANS | OTHERS
-NAMES = ["ignored", "smoothed", "beside a mean", "two", "by hand", "sum", "ordinary"]
+NAMES = ["ignored", "smoothed", "beside a mean", "two", "by hand", "VAE", "a weight over the length", "ordinary"]
 CASES = [(name, way, "ddp") for name in NAMES for way in ("updater", "engine")] + [
     ("beside a mean", "window", "ddp"),
     ("beside a mean", "window", "fsdp"),
     ("ignored", "engine", "fsdp"),
+    ("sum", "engine", "ddp"),
+    ("sum", "engine", "fsdp"),
+    ("sum", "whole batches", "ddp"),
+    ("sum", "whole batches", "fsdp"),
 ]
 
 
@@ -24,8 +28,8 @@ def train(name, way, wrap):
     net, x, y = start("one part empty")
     net, loss = WRAPS[wrap](net), LOSSES[name]
     x, y = (each.split([4, 8])[dist.get_rank()] for each in (x, y))
-    if way == "engine":
-        engine_of(net, loss, 2).step((x, y))
+    if way in ("engine", "whole batches"):
+        engine_of(net, loss, 2 if way == "engine" else 1).step((x, y))
     else:
         updater = sgd(net, accumulate=2 if way == "window" else 1)
         for inputs, targets in zip(x.chunk(updater.accumulate), y.chunk(updater.accumulate), strict=True):

@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import gradtight as gt
 from gradtight.training.updater.accumulation_buffer import mean_of_windows
@@ -24,6 +25,10 @@ def errors(out):
 
 def penalty(net):
     return sum(each.square().sum() for each in net.parameters()) / 2
+
+
+def compiled(function):
+    return torch.compile(function, backend="aot_eager")
 
 
 MEANS = {
@@ -46,12 +51,20 @@ MEANS = {
     "reduced twice": lambda out, y, net: ce(out, y).nan_to_num().mean(),
     "selected": lambda out, y, net: out[y >= 0].square().mean(),
     "learned weight": lambda out, y, net: net[0].bias[0].exp() * ce(out, y),
+    "by indices": lambda out, y, net: errors(out)[torch.where(y >= 0)].mean(),
+    "einsum": lambda out, y, net: torch.einsum("b,b->", errors(out), (y >= 0).float()) / (y >= 0).sum(),
+    "each channel": lambda out, y, net: ((out * (y >= 0)[:, None]).sum(0) / (y >= 0).sum()).mean(),
+    "mask over its mean": lambda out, y, net: (errors(out) * ((y >= 0) / (y >= 0).float().mean())).mean(),
+    "stack with weights": lambda out, y, net: (torch.stack([ce(out, y), out.mean()]) * torch.tensor([1, 0.3])).sum(),
+    "reentrant": lambda out, y, net: checkpoint(ce, out, y, use_reentrant=True),
     "given": lambda out, y, net: gt.Loss({"a": ce(out, y)}, counts={"a": (y >= 0).sum()}),
     "only if any": lambda out, y, net: {"b": errors(out).mean()} | ({"a": ce(out, y)} if (y >= 0).any() else {}),
 }
 OTHERS = {
     "ordinary": lambda out, y, net: errors(out).mean() + penalty(net),
     "sum": lambda out, y, net: 0.5 * ce(out, y, reduction="sum"),
+    "VAE": lambda out, y, net: ce(out, y, reduction="sum") - 0.5 * errors(out).sum(),
+    "a weight over the length": lambda out, y, net: 0.1 / len(y) * errors(out).sum(),
     "sum and mean": lambda out, y, net: errors(out).sum() + out.mean() + penalty(net),
     "sum over length": lambda out, y, net: errors(out).sum() / len(y) + 1 / out.numel() * out.sum(),
     "mean, then sum": lambda out, y, net: out.square().mean(0).sum(),
@@ -95,7 +108,9 @@ def test_microbatches(name, labels):
     weights, value = whole_batch(loss, labels)
     torch.testing.assert_close(net.state_dict(), weights)
     assert update.loss.isfinite()
-    if name != "sum and mean" and (labels == "masked later" or name not in ("beside a mean", "two")):
+    if name not in ("sum and mean", "stack with weights") and (
+        labels == "masked later" or name not in ("beside a mean", "two")
+    ):
         torch.testing.assert_close(update.loss, value)
 
 
@@ -104,7 +119,7 @@ def test_microbatches(name, labels):
 @pytest.mark.parametrize("name", MEANS)
 def test_a_window_of_unequal_batches(name, labels, way):
     loss, (net, x, y) = MEANS[name], start(labels)
-    sizes = [4, 4, 4] if name == "only if any" else [4, 5, 3]
+    sizes = [4, 4, 4] if name in ("only if any", "einsum") else [4, 5, 3]
     engine = engine_of(net, loss, 2, accumulate=3)
     updater = engine.phases[0].updater
     for inputs, targets in zip(x.split(sizes), y.split(sizes), strict=True):
@@ -143,9 +158,10 @@ def test_equal_counts_give_the_bits_of_dividing_by_k_with_one_backward_each(redu
     ("loss", "cause"),
     [
         (lambda out, y, net: ce(out, y).exp(), "not linear"),
-        (torch.compile(lambda out, y, net: ce(out, y), backend="aot_eager"), "compiled region"),
-        (lambda out, y, net: 0.25 * errors(out).sum(), "constant or a count"),
-        (lambda out, y, net: errors(out).sum() / 7, "constant or a count"),
+        (compiled(lambda out, y, net: ce(out, y)), "compiled region"),
+        (lambda out, y, net: errors(out.view(4, 3)).sum() / 7 if len(y) == 4 else 1 / 0, "other sizes"),
+        (lambda out, y, net: net[0].bias[0] * (errors(out).sum() + out.mean()), "different weights"),
+        (compiled(lambda out, y, net: errors(out).sum() + out.mean()), "adds a sum to a mean"),
         (lambda out, y, net: ce(out, y) + (ce(-out, y.flip(0)) if (y < 0).any() else 0), "cannot be matched"),
     ],
 )

@@ -13,12 +13,16 @@ from gradtight.training.engine.microbatches.buffers import PartBuffers
 from gradtight.training.engine.microbatches.cutting import Parts
 from gradtight.training.engine.microbatches.kept import Kept
 from gradtight.training.engine.microbatches.stashes import Stashes
+from gradtight.training.engine.microbatches.trials import SizeProbe, refuse_stale_tensors
 from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import widened
 from gradtight.training.engine.setup import Setup
 from gradtight.training.engine.shared_forward import SharedForward
 from gradtight.training.updater.accumulator import Accumulator
 from gradtight.training.updater.updater import Updater
+
+# A phase's first passes are checked for state that goes from part to part. The first may only have set it up.
+CHECKED_PASSES = 2
 
 
 class BatchRun:
@@ -89,12 +93,17 @@ class BatchRun:
             run(0)
             return
         self._buffers = buffers = PartBuffers(self._setup, self._parts.sizes)
+        phase = self._due[self._position]
+        self._setup.passes[phase.name] += loss is not None
+        is_checked = loss is not None and self._setup.passes[phase.name] <= CHECKED_PASSES
         for index in range(len(self._parts.batches)):
             self._stashes.put_back(index)
             with buffers.part(index):
                 run(index)
-            if self._position + 1 < len(self._due):
+            if is_checked or self._position + 1 < len(self._due):
                 self._stashes.note(index, (loss, self._setup.forward), buffers.networks)
+        if is_checked:
+            refuse_stale_tensors(self._setup, phase, self._parts.batches[-1], self._stashes.stale())
         buffers.finish()
 
     def _accumulate_part(self, index: int, call: Accumulator) -> bool:
@@ -125,7 +134,11 @@ class BatchRun:
                     if not trains_forward:
                         self._kept.note_cut(outputs, (phase.name, index))
                 self._note_frozen(others, later, loss_began)
-                call.accumulate(loss, self._parts.fractions[index], retain_graph=retain_graph)
+                probe = None
+                if self._has_microbatches or setup.group.size > 1:
+                    cut_outputs = outputs if forward and not trains_forward else None
+                    probe = SizeProbe(setup, phase, self._parts, index, self._buffers, cut_outputs)
+                call.accumulate(loss, self._parts.fractions[index], retain_graph=retain_graph, probe=probe)
         except BaseException:
             frozen.thaw()  # Ctrl-C may strike inside its own entry or exit, which `with` then leaves half done
             raise

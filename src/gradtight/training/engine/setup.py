@@ -1,5 +1,6 @@
 """What an Engine works out about its networks at its first step, when they are sure to be wrapped and placed."""
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from gradtight.training.dtensors import is_shard
 from gradtight.training.engine.precision import Precision, autocast
 from gradtight.training.rng import Generators, generators_of
 from gradtight.training.updater import buffer_guard
+from gradtight.training.updater.growth import Growths
 from gradtight.training.updater.updater import Updater
 
 # Freezing all the others for each phase takes a time that grows with the square of their number. It only saves work,
@@ -38,6 +40,10 @@ class Setup:
         self.forward, self.precision = forward, precision
         self._updaters, self._modules, self._state = updaters, modules, state
         self._knows_networks = False
+        # What trials of each phase's loss have shown, by its name.
+        self.growths: dict[str, dict[str, Growths]] = {}
+        self.unprobed: set[str] = set()  # those that cannot run on a batch of another size
+        self.passes: Counter[str] = Counter()  # over microbatches
         make_compiled_modules_notice_freezing()
         buffer_guard.expect(modules.values())
         wrappers = Wrappers()

@@ -15,6 +15,7 @@ from gradtight.training.gradients import add_into, multiply
 from gradtight.training.updater.adapters import Adapter
 from gradtight.training.updater.figures import Figures, Share, figures_of, mean_metrics, mean_terms, shares_of
 from gradtight.training.updater.groups import MEANS, SUMS, Context, Groups
+from gradtight.training.updater.growth import Probe
 from gradtight.training.updater.loss import AnyLoss, total, unpacked
 from gradtight.training.updater.pools import Pool, Pools, joined, pour
 
@@ -26,7 +27,6 @@ class CallPlan(NamedTuple):
 
     window_size: int
     closes_window: bool
-    is_before_first_step: bool
     weight: float | None  # the caller's own: it weighs this rank against the others, and this call within its window
     samples: int | None  # of an Engine's batch: it weighs this rank only, for an Engine's batches count equally
 
@@ -60,14 +60,15 @@ class Accumulator:
         self._sums: Gradients = {}  # of the summands that add up over microbatches and ranks
         self._parts: list[tuple[Figures, float]] = []
         self._shares: list[Share] = []
-        self._doubtful: set[str] = set()  # the pools whose count may be a constant
         self._has_reached = False
 
-    def accumulate(self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False) -> None:
+    def accumulate(
+        self, loss: AnyLoss, fraction: float = 1, *, retain_graph: bool = False, probe: Probe | None = None
+    ) -> None:
         """Take the gradient of one microbatch, which is this fraction of the batch."""
         if not torch.is_grad_enabled():  # the terms have their graph already, and their sum needs one
             with torch.enable_grad():
-                self.accumulate(loss, fraction, retain_graph=retain_graph)
+                self.accumulate(loss, fraction, retain_graph=retain_graph, probe=probe)
             return
         terms, metrics, counts = unpacked(loss, self._adapter.owner)
         whole = total(terms.values())
@@ -79,7 +80,7 @@ class Accumulator:
             with self.parallel.unreduced([graph]) if self.parallel.has_wrappers else _NO_CONTEXT:
                 add_into(self.grads, self._backward(whole, graph, retain_graph))
             return
-        groups = self._sort(terms, counts, is_divided)
+        groups = self._sort(terms, counts, is_divided, probe)
         if is_divided:
             self._shares += shares_of(figures.terms, groups, fraction)
         self._accumulate_groups(terms, groups, fraction, retain_graph)
@@ -99,7 +100,6 @@ class Accumulator:
             )
         self.figures = self._parts[0][0]
         if len(self._parts) > 1:
-            self._refuse_constant_divisors()
             self.figures = self._mean_figures()
         is_weighted = self.plan.samples is None and self.plan.window_size > 1
         self.weight = mean_share if is_weighted else float(mean_share > 0)
@@ -139,11 +139,13 @@ class Accumulator:
         self._has_reached |= bool(grads)
         return parallel.by_parameter(grads) if parallel.is_sharded else grads
 
-    def _sort(self, terms: dict[str, Tensor], counts: Mapping[str, Any], is_divided: bool) -> Groups:
+    def _sort(
+        self, terms: dict[str, Tensor], counts: Mapping[str, Any], is_divided: bool, probe: Probe | None
+    ) -> Groups:
         plan = self.plan
         is_step = plan.window_size == 1
         knows_size = is_step and plan.samples is not None
-        context = Context(self.parallel.leaves(), plan.weight, is_divided, knows_size, is_step)
+        context = Context(self.parallel.leaves(), plan.weight, is_divided, knows_size, is_step, probe)
         try:
             return Groups(terms, counts, context)
         except RuntimeError as error:
@@ -170,23 +172,8 @@ class Accumulator:
             if key in found and counts.total() > 0 and fraction > 0:
                 pool.grads, pool.unit = found[key], counts.total() / fraction
             pour(self._pools, key, pool)
-        self._doubtful.update(groups.doubtful)
 
     def _mean_figures(self) -> Figures:
         terms = mean_terms(self._shares, {key: pool.counts for key, pool in self._pools.items()})
         metrics = mean_metrics([(figures.metrics, fraction) for figures, fraction in self._parts])
         return Figures(total(terms.values()), terms, metrics)
-
-    def _refuse_constant_divisors(self) -> None:
-        """Only before the first step: later, microbatches that have one count by chance would end a sound run."""
-        if not self.plan.is_before_first_step:
-            return
-        for key in self._doubtful:
-            counts = self._pools[key].counts
-            if len(divisors := {count for count, _ in counts.parts}) == 1:
-                raise GradtightError(
-                    f"{self._adapter.owner}: the term {counts.term!r} scales a sum by 1/{divisors.pop():g} in every "
-                    "microbatch, which may be a constant or a count. For a constant, multiply before the sum: "
-                    "(c * x).sum(). For a count, take a mean, or give it: "
-                    f"gt.Loss(terms, counts={{{counts.term!r}: n}})."
-                )

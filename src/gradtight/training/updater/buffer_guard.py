@@ -14,7 +14,9 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 from torch import Tensor, nn
 
-from gradtight._torch.autograd import is_in_backward
+from gradtight._torch.autograd import is_in_backward, is_transformed
+from gradtight._torch.modules import own_parameters
+from gradtight._torch.tensors import foreach_norm, version_of
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
 
@@ -35,6 +37,7 @@ _thread = _Thread()
 _from_backwards: WeakKeyDictionary[nn.Module, _Copy] = WeakKeyDictionary()  # an accelerator's have a thread apart
 _called: WeakSet[nn.Module] = WeakSet()
 _never_called: WeakSet[nn.Module] = WeakSet()  # they may run by their other methods, so they are copied in advance
+_is_needed = False  # a module with buffers has been met. Until then a step pays for one test.
 
 
 def start() -> None:
@@ -43,7 +46,9 @@ def start() -> None:
 
 def expect(networks: Iterable[nn.Module]) -> list[nn.Module]:
     """Guard these even if they are never called as modules. Returns the modules of which that is news."""
+    global _is_needed
     modules = [module for network in networks for module in modules_with_buffers(network)]
+    _is_needed |= bool(modules)
     new = [module for module in modules if module not in _called and module not in _never_called]
     _never_called.update(new)
     return new
@@ -51,7 +56,7 @@ def expect(networks: Iterable[nn.Module]) -> list[nn.Module]:
 
 def unseen_modules() -> list[nn.Module]:
     """The modules with buffers that may run without a call that Python sees."""
-    if not _never_called and not calls.traced:
+    if not _is_needed:
         return []
     return [*_never_called, *(module for network in calls.traced for module in modules_with_buffers(network))]
 
@@ -59,10 +64,10 @@ def unseen_modules() -> list[nn.Module]:
 def begin() -> None:
     """The buffers are as they should be."""
     calls.begin_anew()
-    if _thread.copies:
-        _thread.copies.clear()
-    if _from_backwards:
-        _from_backwards.clear()
+    if not _is_needed:
+        return
+    _thread.copies.clear()
+    _from_backwards.clear()
     for module in unseen_modules():
         _thread.copies[module] = _Copy(buffers.save([module]), -1)
 
@@ -74,8 +79,9 @@ def mend(is_lost: bool | Tensor) -> list[str]:
     Otherwise only that buffer's module is. A loss stands for whether it is not finite.
     """
     names: list[str] = []
-    if _thread.copies or _from_backwards:
+    if _is_needed and (_thread.copies or _from_backwards):
         copies = [copy.saved for copy in (*_thread.copies.values(), *_from_backwards.values())]
+        copies = [[each for each in saved if not each.is_on_trial() or each.has_moved()] for saved in copies]
         if _not_finite([each.present() for saved in copies for each in saved]):
             is_whole = not is_lost.isfinite().all() if isinstance(is_lost, Tensor) else is_lost
             for saved in reversed(copies):  # where networks overlap, the earliest copy has the last word
@@ -85,7 +91,11 @@ def mend(is_lost: bool | Tensor) -> list[str]:
 
 
 def _before_call(network: nn.Module, *_: object) -> None:
-    if not (modules := modules_with_buffers(network)) or _is_transformed():
+    global _is_needed
+    if not (modules := modules_with_buffers(network)):
+        return
+    _is_needed = True
+    if is_transformed():
         return
     copies = _from_backwards if is_in_backward() else _thread.copies
     version, held = _version(network), copies.get(network)
@@ -101,21 +111,20 @@ def _version(network: nn.Module) -> int:
     """It moves when the network is loaded or a plain optimizer steps it, after which an older copy is out of date."""
     modules = [network]
     for module in modules:
-        for _, parameter in module._parameters.items():
-            if type(parameter) is nn.Parameter and not parameter.is_inference():
-                return parameter._version  # no public name
+        for _, parameter in own_parameters(module).items():
+            if type(parameter) is nn.Parameter and parameter.requires_grad and not parameter.is_inference():
+                return version_of(parameter)
         modules += module.children()
     return 0
 
 
-def _is_transformed() -> bool:
-    """The buffers stand in for others, or copying them would be recorded."""
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(torch._C._are_functorch_transforms_active() or torch.jit.is_tracing() or is_capturing)
-
-
 def is_checkable(buffer: Tensor) -> bool:
-    return type(buffer) is Tensor and buffer.dtype in _FLOATS and not buffer.is_meta and not buffer.is_sparse
+    return (
+        type(buffer) in (Tensor, nn.Parameter)
+        and buffer.dtype in _FLOATS
+        and not buffer.is_meta
+        and not buffer.is_sparse
+    )
 
 
 def _not_finite(tensors: list[Tensor | None]) -> bool:
@@ -124,7 +133,7 @@ def _not_finite(tensors: list[Tensor | None]) -> bool:
     for tensor in tensors:
         if tensor is not None and is_checkable(tensor):
             by_device.setdefault(tensor.device, []).append(tensor)
-    return not all(math.isfinite(sum(torch.stack(torch._foreach_norm(each)).tolist())) for each in by_device.values())
+    return not all(math.isfinite(sum(torch.stack(foreach_norm(each)).tolist())) for each in by_device.values())
 
 
 def _put_back(saved: list[Saved], is_whole: bool) -> list[str]:

@@ -15,7 +15,7 @@ class Counts:
     """What is known of one mean over some microbatches, calls or ranks. It holds plain values only."""
 
     term: str
-    siblings: int = 0  # how many such means the term has: they are told apart by their order
+    siblings: int = 0  # how many summands with its operation the term has: they are told apart by their order
     parts: list[tuple[float, float]] = field(default_factory=list)  # each one's count, and its share of the batch
     ceded: float = 0  # the share of the parts in which it was weighted as an ordinary mean
     is_masked: bool = False
@@ -35,6 +35,7 @@ class Counts:
     def joined(self, other: "Counts") -> "Counts":
         return replace(
             self,
+            siblings=self.siblings or other.siblings,
             parts=[*self.parts, *other.parts],
             ceded=self.ceded + other.ceded,
             is_masked=self.is_masked or other.is_masked,
@@ -75,7 +76,7 @@ def settle(grads: Gradients, pools: Pools, weight: float, group: RankGroup, owne
     if not pools and group.size == 1:
         return grads
     everyone = joined(group.all_gather({key: pool.counts for key, pool in pools.items()}))
-    _refuse_if_inexact(list(everyone.values()), owner)
+    _refuse_if_inexact(everyone, owner)
     for key, pool in pools.items():
         counts = everyone[key]
         if pool.grads and counts.total():
@@ -96,8 +97,8 @@ def joined(ranks: Sequence[Mapping[str, Counts]]) -> dict[str, Counts]:
     return everyone
 
 
-def _refuse_if_inexact(everyone: Sequence[Counts], owner: str) -> None:
-    for counts in everyone:
+def _refuse_if_inexact(everyone: Mapping[str, Counts], owner: str) -> None:
+    for key, counts in everyone.items():
         if not counts.is_masked or not counts.parts:
             continue
         if counts.obstacle and not counts.is_even():
@@ -107,9 +108,9 @@ def _refuse_if_inexact(everyone: Sequence[Counts], owner: str) -> None:
                 "that number. Hand that mean over as a term of its own, computed in plain torch, or say what the "
                 f"term is a mean over: gt.Loss(terms, counts={{{counts.term!r}: n}})."
             )
-        if counts.siblings and any(
-            each.term == counts.term and each.siblings not in (0, counts.siblings) for each in everyone
-        ):
+        kind = key.rpartition("/")[0]
+        siblings = {each.siblings for other, each in everyone.items() if other.rpartition("/")[0] == kind}
+        if len(siblings - {0}) > 1:
             raise GradtightError(
                 f"{owner}: the term {counts.term!r} adds up masked means, and not as many in each microbatch, call or "
                 "rank of this step, so they cannot be matched. Give each a name, in a dict of terms."

@@ -256,7 +256,7 @@ class Updater:
         if self._buffer.calls >= self.accumulate:  # an exception came between the last call and its step
             self._buffer = AccumulationBuffer()
         closes_window = self._buffer.calls + 1 == self.accumulate
-        plan = CallPlan(self.accumulate, closes_window, not self.updates, weight, samples)
+        plan = CallPlan(self.accumulate, closes_window, weight, samples)
         return Accumulator(plan, self._adapter, self.parallel)
 
     def run(self, call: Accumulator | None, notify: Notify | None = None, evaluate: Evaluate | None = None) -> Outcome:

@@ -6,11 +6,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase  # batch norm and instance norm have no public base
-from torch.nn.utils.parametrizations import _SpectralNorm  # only the function that adds one is public
 from torch.nn.utils.spectral_norm import SpectralNorm
 
 from gradtight._torch.autograd import is_in_backward
+from gradtight._torch.modules import NormBase, SpectralNormParametrization, forward_pre_hooks
 from gradtight.errors import GradtightError
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
@@ -29,7 +28,7 @@ class ModuleState:
         self._module, self._numbers = module, _numbers_of(module) if self.learned else {}
 
     def has_learned(self) -> bool:
-        return any(each.has_moved() for each in self.learned)
+        return any([each.has_moved() for each in self.learned])  # noqa: C419  (each frozen parameter must be tried)
 
     def restore(self) -> None:
         self._restore_numbers()
@@ -152,9 +151,9 @@ class PartBuffers:
 
 def _learned(module: nn.Module, saved: list[Saved]) -> list[Saved]:
     """Those of a module's buffers for which the last part's result will not do."""
-    if isinstance(module, _NormBase | _SpectralNorm):
+    if isinstance(module, NormBase | SpectralNormParametrization):
         return []
-    hooks = [hook for hook in module._forward_pre_hooks.values() if isinstance(hook, SpectralNorm)]
+    hooks = [hook for hook in forward_pre_hooks(module).values() if isinstance(hook, SpectralNorm)]
     vectors = {f"{hook.name}_{side}" for hook in hooks for side in "uv"}
     return [each for each in saved if each.name not in vectors]
 

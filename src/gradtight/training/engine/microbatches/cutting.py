@@ -3,12 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from gradtight._torch.pytree import tensors_in
+import torch
+from torch import Tensor
+
+from gradtight._torch.pytree import map_tensors, tensors_in
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.rank_group import RankGroup
 from gradtight.training.engine.microbatches.rows import Rows
 
 Split = Callable[[Any, int], Sequence[Any]]
+
+FEWEST_ROWS = 2  # for batch norm, where the part has as many
 
 
 class Parts(NamedTuple):
@@ -16,12 +21,29 @@ class Parts(NamedTuple):
     fractions: Sequence[float]  # of this rank's batch
     size: int  # of this rank's batch, against the other ranks'
     sizes: Sequence[int] = ()  # of the parts, where the batch is cut
+    whole: Any = None
+    split: Split | None = None
+    lists: dict[int, bool] | None = None
+
+    def once_and_twice(self, index: int, half: int) -> tuple[Any, Any]:
+        """The first or second half of a part, and the same samples twice over."""
+        if self.split is not None:
+            pieces = self.split(
+                self.whole, min(2 * len(self.batches), max(2, len(self.batches), self.size // FEWEST_ROWS))
+            )
+            piece = pieces[min(len(pieces) - 1, (2 * index + half) * len(pieces) // (2 * len(self.batches)))]
+            return piece, _twice(piece, self.whole)
+        rows = Rows(self.whole, dict(self.lists or {}))
+        size = self.sizes[index] if self.sizes else rows.size
+        length = max(min(size, FEWEST_ROWS), (size + 1) // 2)
+        start = sum(self.sizes[:index]) + half * (size - length)
+        return rows.take(start, length), rows.take_twice(start, length)
 
 
 def cut(batch: Any, count: int, split: Split | None, group: RankGroup, lists: dict[int, bool]) -> Parts:
     """`lists` is what `Rows` has learned from earlier batches."""
     if count == 1:
-        return Parts([batch], [1], 1 if group.size == 1 else _share(batch, group))
+        return Parts([batch], [1], 1 if group.size == 1 else _share(batch, group), (), batch, split)
     if split is not None:
         batches = list(split(batch, count))
         if len(set(group.all_gather(len(batches)))) > 1 or not batches:
@@ -34,7 +56,20 @@ def cut(batch: Any, count: int, split: Split | None, group: RankGroup, lists: di
         sizes = [size // count + (index < size % count) for index in range(count)]
         batches = [rows.take(sum(sizes[:index]), length) for index, length in enumerate(sizes)]
     whole = sum(sizes)
-    return Parts(batches, [size / whole if whole else 1 for size in sizes], whole, sizes)
+    return Parts(batches, [size / whole if whole else 1 for size in sizes], whole, sizes, batch, split, lists)
+
+
+def _twice(piece: Any, whole: Any) -> Any:
+    """Along the dimension in which `split` has cut each tensor."""
+    if isinstance(whole, list) and len(piece) < len(whole):
+        return piece + piece  # a list of samples
+    wholes = iter(tensors_in(whole))
+
+    def twice(tensor: Tensor) -> Tensor:
+        cut_dims = [dim for dim, extent in enumerate(next(wholes).shape) if extent != tensor.shape[dim]]
+        return torch.cat([tensor, tensor], cut_dims[0]) if cut_dims else tensor
+
+    return map_tensors(twice, piece)
 
 
 def _share(batch: Any, group: RankGroup) -> int:

@@ -4,11 +4,11 @@ import weakref
 
 from torch import Tensor
 
+from gradtight._torch.autograd import next_sequence_nr
 from gradtight._torch.pytree import tensors_in
 from gradtight.errors import GradtightError
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.staleness import has_layers_from
-from gradtight.training.autograd.steps import now
 from gradtight.training.updater.loss import AnyLoss, unpacked
 from gradtight.training.updater.updater import Updater
 
@@ -19,14 +19,14 @@ class Kept:
     """For one batch. Such a tensor is known by when its graph was made, so one without a graph goes unnoticed."""
 
     def __init__(self, has_microbatches: bool) -> None:
-        self._began = now() if has_microbatches else None
+        self._began = next_sequence_nr() if has_microbatches else None
         self._frozen: dict[Updater, dict[str, range]] = {}
         # With no callback, for Python drops a KeyboardInterrupt that strikes in one.
         self._cut: list[tuple[weakref.ref[Tensor], Place]] = []
 
     def check_outputs(self, loss: AnyLoss, updater: Updater, place: Place, trains_forward: bool) -> None:
         """Refuse what an earlier loss made of the forward's outputs, which it was given without their graph."""
-        if self._began is None and not trains_forward:
+        if not self._cut or (self._began is None and not trains_forward):
             return
         if not (alive := {cut: given for ref, given in self._cut if (cut := ref()) is not None}):
             self._cut.clear()
@@ -46,7 +46,7 @@ class Kept:
 
     def note_frozen(self, updater: Updater, phase: str, since: int) -> None:
         """The loss of this phase has just been computed with that Updater's parameters frozen."""
-        self._frozen.setdefault(updater, {})[phase] = range(since, now())
+        self._frozen.setdefault(updater, {})[phase] = range(since, next_sequence_nr())
 
     def check(self, loss: AnyLoss, updater: Updater, part_began: int) -> None:
         if self._began is None and updater not in self._frozen:

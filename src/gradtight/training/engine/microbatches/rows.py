@@ -31,6 +31,11 @@ class Rows:
             lambda item: item[start : start + length], self._batch, lambda item: id(item) in self._per_sample
         )
 
+    def take_twice(self, start: int, length: int) -> Any:
+        return map_leaves(
+            lambda item: _twice(item[start : start + length]), self._batch, lambda item: id(item) in self._per_sample
+        )
+
     def _size(self) -> int:
         """By the tensors that are in no inner list, if there are any."""
         outer: list[Any] = []
@@ -79,6 +84,12 @@ class Rows:
         lengths = _lengths(self._batch)
         cause = f"its tensors have the lengths {sorted(lengths)}" if lengths else "it holds no tensor"
         return GradtightError(f"The batch cannot be cut into microbatches along dimension 0: {cause}. {_WAY_OUT}")
+
+
+def _twice(rows: Any) -> Any:
+    if isinstance(rows, Tensor):
+        return torch.cat([rows, rows])
+    return np.concatenate([rows, rows]) if isinstance(rows, np.ndarray) else rows + rows
 
 
 def _lengths(nest: Any) -> set[int]:
