@@ -48,7 +48,7 @@ def map_leaves(function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any
 
 
 def map_tensors(function: Callable[[Tensor], Any], tree: Any) -> Any:
-    return map_leaves(function, tree, _is_tensor)
+    return function(tree) if isinstance(tree, Tensor) else map_leaves(function, tree, _is_tensor)
 
 
 def copy_containers(tree: Any) -> Any:

@@ -27,13 +27,15 @@ def generators_of(state: Mapping[str, Any], device: torch.device) -> dict[str, A
 
 
 def get_state(generator: Any) -> Any:
+    if generator is np.random or isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    if generator is random or isinstance(generator, random.Random):
+        return generator.getstate()
     if isinstance(generator, torch.device):
         return torch.get_device_module(generator).get_rng_state(generator).numpy().tobytes()
-    if isinstance(generator, torch.Generator):
-        return generator.get_state().numpy().tobytes()
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
-    return generator.getstate() if hasattr(generator, "getstate") else generator.get_state(legacy=False)
+    return generator.get_state().numpy().tobytes()
 
 
 def set_state(generator: Any, state: Any) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -35,15 +35,16 @@ def gradients(
     """
     refuse_if_stale(graph, own, owner)
     reached = [leaf for leaf in graph.leaves if leaf in own and leaf.requires_grad]
-    # A node that hides one of our parameters is named as an input, so that it runs.
-    hiding = [node for node, hidden in graph.reentrant.items() if not hidden.isdisjoint(own)]
-    inputs = [*reached, *(GradientEdge(node, 0) for node in hiding)]
-    if not inputs:
-        return {}
     try:
         if not graph.reentrant:
-            with _asking_only_for(set(reached), graph) if graph.functions else nullcontext():
-                return _collect(reached, backward, loss, inputs, retain_graph)
+            if not graph.functions:
+                return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
+            with _asking_only_for(set(reached), graph):
+                return _collect(reached, backward, loss, reached, retain_graph) if reached else {}
+        # A node that hides one of our parameters is named as an input, so that it runs.
+        hiding = [node for node, hidden in graph.reentrant.items() if not hidden.isdisjoint(own)]
+        if not (inputs := [*reached, *(GradientEdge(node, 0) for node in hiding)]):
+            return {}
         # Such a node frees what it has saved for all of its parameters, and another Updater may own the rest.
         retain_graph = retain_graph or any(not graph.reentrant[node].issubset(own) for node in hiding)
         with (

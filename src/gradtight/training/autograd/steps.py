@@ -28,6 +28,8 @@ _plain: dict[int, "StepRecord"] = {}  # by the optimizer's id, for it may have n
 _driven: set[int] = set()  # the ids of the optimizers that an Updater steps
 _latest: dict[int, StepTime] = {}  # by the weight's id
 _plain_steps = 0
+stepping: set[int] = set()
+"""The ids of the optimizers that an Updater is stepping just now. It notes that step itself."""
 
 
 class StepRecord:
@@ -71,7 +73,7 @@ def plain_steps() -> int:
 
 def _note_plain(optimizer: Optimizer, *_: object) -> None:
     global _plain_steps
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or id(optimizer) in stepping:
         return
     inner = getattr(optimizer, "optimizer", optimizer)  # a framework's wrapper may be an Optimizer itself
     if id(optimizer) not in _driven and id(inner) not in _driven:

@@ -19,6 +19,7 @@ from gradtight.training.engine.precision import widened
 from gradtight.training.engine.setup import Setup
 from gradtight.training.engine.shared_forward import SharedForward
 from gradtight.training.updater.accumulator import Accumulator
+from gradtight.training.updater.loss import AnyLoss
 from gradtight.training.updater.updater import Updater
 
 # A phase's first passes are checked for state that goes from part to part. The first may only have set it up.
@@ -73,6 +74,12 @@ class BatchRun:
             self._shared.note_changed(weights)
 
     def _accumulate_parts(self, call: Accumulator) -> bool:
+        has_loss = self._accumulate_microbatches(call) if self._has_microbatches else self._accumulate_part(0, call)
+        if has_loss:
+            call.finish()
+        return has_loss
+
+    def _accumulate_microbatches(self, call: Accumulator) -> bool:
         has_loss = True
 
         def accumulate(index: int) -> None:
@@ -83,8 +90,6 @@ class BatchRun:
                 self._forward.run(index)
 
         self._for_each_part(accumulate, self._due[self._position].loss)
-        if has_loss:
-            call.finish()
         return has_loss
 
     def _for_each_part(self, run: Callable[[int], None], loss: Callable[..., Any] | None) -> None:
@@ -130,10 +135,9 @@ class BatchRun:
                     return False
                 self._kept.check(loss, updater, part_began)
                 if forward:
-                    self._kept.check_outputs(loss, updater, (phase.name, index), trains_forward)
-                    if not trains_forward:
-                        self._kept.note_cut(outputs, (phase.name, index))
-                self._note_frozen(others, later, loss_began)
+                    self._check_outputs(loss, outputs, index, trains_forward)
+                if others and later:
+                    self._note_frozen(others, later, loss_began)
                 probe = None
                 if self._has_microbatches or setup.group.size > 1:
                     cut_outputs = outputs if forward and not trains_forward else None
@@ -142,9 +146,15 @@ class BatchRun:
         except BaseException:
             frozen.thaw()  # Ctrl-C may strike inside its own entry or exit, which `with` then leaves half done
             raise
-        if forward and not retain_graph:
+        if forward and trains_forward and not retain_graph:
             forward.note_freed(index, updater)
         return True
+
+    def _check_outputs(self, loss: AnyLoss, outputs: Any, index: int, trains_forward: bool) -> None:
+        phase = self._due[self._position]
+        self._kept.check_outputs(loss, phase.updater, (phase.name, index), trains_forward)
+        if not trains_forward:
+            self._kept.note_cut(outputs, (phase.name, index))
 
     def _note_frozen(self, frozen: set[Tensor], later: Sequence[Updater], since: int) -> None:
         for updater in later:

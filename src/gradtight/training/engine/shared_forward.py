@@ -165,7 +165,7 @@ class SharedForward:
 
 
 def _crossed(graph: Graph, leaves: set[Tensor], own: Mapping[Tensor, Tensor]) -> set[int]:
-    reached = leaves.intersection(own)
+    reached = leaves & set(own)
     return set(map(id, weights_crossed(graph, own) if 0 < len(reached) < len(leaves) else reached))
 
 

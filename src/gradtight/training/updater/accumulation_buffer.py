@@ -11,7 +11,7 @@ from gradtight.training.autograd.backward import Gradients
 from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.gradients import add_into, multiply
 from gradtight.training.updater.accumulator import Accumulator
-from gradtight.training.updater.figures import Figures
+from gradtight.training.updater.loss import Figures
 from gradtight.training.updater.pools import Counts, Pool, Pools, pour, settle
 
 State = dict[str, Any]

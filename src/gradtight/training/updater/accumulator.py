@@ -13,11 +13,11 @@ from gradtight.training.autograd.graph import Graph
 from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.gradients import add_into, multiply
 from gradtight.training.updater.adapters import Adapter
-from gradtight.training.updater.figures import Figures, Share, figures_of, mean_metrics, mean_terms, shares_of
+from gradtight.training.updater.figures import Share, mean_metrics, mean_terms, shares_of
 from gradtight.training.updater.groups import MEANS, SUMS, Context, Groups
 from gradtight.training.updater.growth import Probe
-from gradtight.training.updater.loss import AnyLoss, total, unpacked
-from gradtight.training.updater.pools import Pool, Pools, joined, pour
+from gradtight.training.updater.loss import AnyLoss, Figures, figures_of, total, unpacked
+from gradtight.training.updater.pools import Pool, Pools, joined, pour, settle
 
 _NO_CONTEXT = nullcontext()
 
@@ -121,6 +121,14 @@ class Accumulator:
         for pool in self._pools.values():
             pool.grads = {}
         return taken
+
+    def mean_over_ranks(self) -> Gradients:
+        """Take the gradient of a call that is a whole step. All ranks must call it."""
+        grads, pools = self.take()
+        parallel = self.parallel
+        if pools or parallel.group.size > 1:
+            grads = settle(grads, pools, self.weight, parallel.group, parallel.owner)
+        return parallel.reduce(grads) if self.weight and parallel.has_wrappers else grads
 
     def loss_over_ranks(self) -> Tensor:
         """The loss of the joined batch, for an optimizer whose every rank must make the same decisions by it."""

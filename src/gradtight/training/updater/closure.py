@@ -11,7 +11,6 @@ from gradtight._torch.tensors import version_of
 from gradtight.training.dtensors import local
 from gradtight.training.gradients import install
 from gradtight.training.updater.accumulator import Accumulator
-from gradtight.training.updater.pools import settle
 
 
 def needs_closure(optimizer: Any) -> bool:
@@ -46,8 +45,7 @@ class Closure:
         if call is None or any(parallel.group.all_gather(self._has_moved())):
             with torch.enable_grad():
                 call = self._evaluate()
-            grads = settle(*call.take(), 1, parallel.group, parallel.owner)
-            install(parallel.parameters, parallel.reduce(grads))
+            install(parallel.parameters, call.mean_over_ranks())
         return call.loss_over_ranks()
 
     @torch.no_grad()

@@ -7,14 +7,8 @@ import torch
 from torch import Tensor
 
 from gradtight.training.updater.groups import MEANS, ROWS, SUMS, Groups
-from gradtight.training.updater.loss import total, value_of
+from gradtight.training.updater.loss import total
 from gradtight.training.updater.pools import Counts, share_of
-
-
-class Figures(NamedTuple):
-    loss: Tensor
-    terms: dict[str, Tensor]
-    metrics: dict[str, Tensor]
 
 
 class Share(NamedTuple):
@@ -25,11 +19,6 @@ class Share(NamedTuple):
     value: Tensor
     elements: float  # the count of its mean
     fraction: float
-
-
-def figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
-    loss = value_of(whole)
-    return Figures(loss, {name: loss if term is whole else value_of(term) for name, term in terms.items()}, metrics)
 
 
 def shares_of(values: Mapping[str, Tensor], groups: Groups, fraction: float) -> list[Share]:

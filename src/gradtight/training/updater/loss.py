@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import reduce
 from operator import add
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +30,14 @@ class Loss:
 AnyLoss = Tensor | Mapping[str, Tensor | float] | Loss
 
 
+class Figures(NamedTuple):
+    """The values that a call reports, detached."""
+
+    loss: Tensor
+    terms: dict[str, Tensor]
+    metrics: dict[str, Tensor]
+
+
 def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Tensor], Mapping[str, Tensor | float]]:
     """The terms as scalar tensors, the detached metrics, and the counts. A single tensor is the term "loss"."""
     if not isinstance(loss, Loss):
@@ -41,6 +50,11 @@ def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Te
         for name, value in loss.metrics.items()
     }
     return terms, metrics, loss.counts
+
+
+def figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tensor]) -> Figures:
+    loss = value_of(whole)
+    return Figures(loss, {name: loss if term is whole else value_of(term) for name, term in terms.items()}, metrics)
 
 
 def value_of(tensor: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from gradtight.errors import GradtightError
 from gradtight.training import options
 from gradtight.training.autograd.backward import Gradients, explain
 from gradtight.training.autograd.graph import Graph, Node
-from gradtight.training.autograd.steps import StepRecord, note_driven, watch_plain_optimizers
+from gradtight.training.autograd.steps import StepRecord, note_driven, stepping, watch_plain_optimizers
 from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.distributed.wrappers import Wrappers
 from gradtight.training.gradients import Installed
@@ -35,9 +35,8 @@ from gradtight.training.updater.accumulation_buffer import AccumulationBuffer
 from gradtight.training.updater.accumulator import Accumulator, CallPlan
 from gradtight.training.updater.adapters import adapter_for, scaling_adapter_for
 from gradtight.training.updater.closure import Closure, needs_closure, takes_closure
-from gradtight.training.updater.figures import Figures
 from gradtight.training.updater.health import Health, NonFinite
-from gradtight.training.updater.loss import AnyLoss, unpacked
+from gradtight.training.updater.loss import AnyLoss, Figures, unpacked
 from gradtight.training.updater.stray_gradients import UPDATES_BETWEEN_CHECKS, StrayGradients
 
 Interval = Literal["update", "batch", "epoch", "plateau"]
@@ -175,7 +174,11 @@ class Updater:
     def flush(self) -> Update:
         """Step on a window that is only partly filled. With an empty one, do nothing."""
         self.refresh_parallel_plan()
-        return self.commit(self._step(None, None))
+        figures, has_calls = self._buffer.figures or _no_figures(), self._buffer.calls > 0
+        grads = self._close_window()  # even an empty one, for the other ranks wait
+        if not has_calls:
+            return Update(False, False, *figures, None)
+        return self.commit(self._step(grads, figures, None, None))
 
     def grad(self, outputs: Tensor | Sequence[Tensor], inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """`torch.autograd.grad`, computed under the loss scale and returned without it: for penalties in fp16."""
@@ -264,20 +267,19 @@ class Updater:
         if call is None:
             outcome = Outcome(Update(False, True, *_no_figures(), None))
         else:
-            self._buffer.add(call, self._framework_scale())
-            if notify:
-                with Installed(self.parallel.parameters, {} if self.parallel.is_sharded else self._buffer.so_far()):
-                    notify("after_backward")
-            if call.plan.closes_window:
-                closure = None
-                if evaluate and self._takes_closure:
-                    closure = Closure(call, partial(self._evaluate_again, evaluate))
-                outcome = self._step(notify, closure)
+            closure = None
+            if evaluate and self._takes_closure:
+                closure = Closure(call, partial(self._evaluate_again, evaluate))
+            if self.accumulate == 1 and not notify:  # nobody will see a window of one call
+                outcome = self._step(call.mean_over_ranks(), call.figures, notify, closure)
             else:
+                self._add_to_window(call, notify)
                 outcome = Outcome(Update(False, False, *call.figures, None))
+                if call.plan.closes_window:
+                    outcome = self._step(self._close_window(), call.figures, notify, closure)
         # A step checks the buffers with its gradient, but a callback or a closure may run a network after that.
-        if outcome.update.grad_norm is None or notify or self._takes_closure:
-            self._mend_buffers(outcome.update.loss)
+        if (outcome.update.grad_norm is None or notify or self._takes_closure) and self._checks_finite():
+            self._health.mended = buffer_guard.mend(outcome.update.loss) or self._health.mended
         return outcome
 
     def commit(self, outcome: Outcome) -> Update:
@@ -312,13 +314,21 @@ class Updater:
         """For the end of a run with no step, which was too short for the Updater to give up by itself."""
         self._health.refuse_if_all_skipped(self.parallel.group)
 
-    def _step(self, notify: Notify | None, closure: Closure | None) -> Outcome:
-        """Empty the window, and step on its mean over the calls and the ranks unless that is not finite."""
+    def _add_to_window(self, call: Accumulator, notify: Notify | None) -> None:
+        self._buffer.add(call, self._framework_scale())
+        if notify:
+            with Installed(self.parallel.parameters, {} if self.parallel.is_sharded else self._buffer.so_far()):
+                notify("after_backward")
+
+    def _close_window(self) -> Gradients:
+        """Empty the window, and give its mean over the calls and the ranks."""
         buffer, self._buffer = self._buffer, AccumulationBuffer()
-        figures = buffer.figures or _no_figures()
-        grads = buffer.mean(self.accumulate, self.parallel, self._framework_scale())
+        return buffer.mean(self.accumulate, self.parallel, self._framework_scale())
+
+    def _step(self, grads: Gradients, figures: Figures, notify: Notify | None, closure: Closure | None) -> Outcome:
+        """Unscale once, check, clip and step. The gradient is empty if all of its losses had a weight of 0."""
         if not grads:
-            return Outcome(Update(False, buffer.calls > 0, *figures, None))
+            return Outcome(Update(False, True, *figures, None))
         adapter, parameters = self._adapter, self.parallel.parameters
         with Installed(parameters, grads):
             scale_left = adapter.unscale(parameters)
@@ -331,10 +341,7 @@ class Updater:
                     clipping.clip(parameters, self.clip_norm, self.clip_value, norm, scale_left)
                 if notify:
                     notify("before_step")
-                if closure:
-                    closure.begin()
-                adapter.step(closure)
-                outcome = Outcome(update, self._mark_changed(grads))
+                outcome = Outcome(update, self._step_optimizer(grads, closure))
                 if notify:
                     notify("after_step")
             else:
@@ -350,19 +357,21 @@ class Updater:
         if not self._checks_finite():
             return norm, True
         norm, is_finite = clipping.checked_norm(grads, norm)
-        self._mend_buffers(not is_finite)
+        self._health.mended = buffer_guard.mend(not is_finite) or self._health.mended
         return norm, is_finite
 
     def _checks_finite(self) -> bool:
         return self.nonfinite != "ignore" or self._adapter.scaler is not None
 
-    def _mend_buffers(self, is_lost: bool | Tensor) -> None:
-        """A loss stands for whether it is not finite."""
-        if self._checks_finite() and (mended := buffer_guard.mend(is_lost)):
-            self._health.mended = mended
-
-    def _mark_changed(self, grads: Gradients) -> list[Tensor]:
-        """Make the graphs and the 16-bit copies of the old weights stale, before a callback can use them."""
+    def _step_optimizer(self, grads: Gradients, closure: Closure | None) -> list[Tensor]:
+        """Returns the weights that changed. Their old graphs and 16-bit copies are stale before a callback runs."""
+        if closure:
+            closure.begin()
+        try:
+            stepping.add(id(self._adapter.inner))
+            self._adapter.step(closure)
+        finally:
+            stepping.discard(id(self._adapter.inner))
         changed = list(grads)
         if self.parallel.is_sharded:
             changed = [leaf for leaf, parameter in self.parallel.leaves().items() if parameter in grads]
