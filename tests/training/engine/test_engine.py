@@ -1,4 +1,5 @@
 import random
+import weakref
 from collections import namedtuple
 from dataclasses import dataclass
 
@@ -273,3 +274,22 @@ def test_a_penalty_may_pass_from_one_output_to_another(microbatches):
     phases = [gt.Phase("d", updaters(gan)[0], lambda _, outputs: d_loss(gan, outputs))]
     run(gan, phases, lambda batch: forward(gan, batch), microbatches=microbatches)
     assert_near(gan.state(), plain.state())
+
+
+@pytest.mark.parametrize("microbatches", [1, 2])
+def test_a_phases_gradient_is_freed_before_the_next_phase(microbatches):
+    first, second, grads, alive = nn.Linear(2, 1), nn.Linear(2, 1), [], []
+    optimizer = torch.optim.SGD(first.parameters(), lr=0.1)
+    optimizer.register_step_pre_hook(lambda *_: grads.append(weakref.ref(first.weight.grad)))
+
+    def second_loss(batch):
+        alive.append(grads[-1]() is not None)
+        return second(batch).mean()
+
+    phases = [
+        gt.Phase("first", gt.Updater(optimizer), lambda batch: first(batch).mean()),
+        gt.Phase("second", gt.Updater(torch.optim.SGD(second.parameters(), lr=0.1)), second_loss),
+    ]
+    gt.Engine(phases, microbatches=microbatches).step(torch.ones(4, 2))
+    assert alive
+    assert not any(alive)

@@ -91,6 +91,8 @@ class Updater:
     """
 
     parallel: ParallelPlan  # from the first `refresh_parallel_plan` on
+    _parameter_ids: list[int]  # of the parameters that it was made for
+    _record: StepRecord
 
     def __init__(
         self,
@@ -394,7 +396,7 @@ class Updater:
         return self._adapter.scale(self.parallel.parameters[0].device) if self._adapter.framework_scaler else None
 
     def _begin_watching(self) -> None:
-        self._parameter_ids: list[int] = []
+        self._parameter_ids = []
         self._strays = StrayGradients(self.owner)
         self._record = StepRecord(self.owner, kept_by=self)
         self._record.trained = self.parameters().copy
