@@ -1,8 +1,9 @@
-"""Parts of a graph that were computed from weights which have changed since."""
+"""Parts of a graph that were computed from weights which have changed since, for two rules to judge."""
 
 import math
 import threading
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,7 +19,10 @@ from gradtight.probe.sites import Site, call_site
 from gradtight.probe.values import address
 
 Kind = Literal["graph", "cast"]
+# An inner loop may make an optimizer for each sample.
 _MOST_CHANGES = 256
+# Adding to a weight and subtracting again, as sharpness-aware training does, restores it but for rounding.
+_ROUNDING = 1e-6
 
 
 @dataclass(eq=False, slots=True)
@@ -29,6 +33,7 @@ class Change:
     site: Site
     by: Opt | None
     age: int
+    """The number that the next node of its thread was to get."""
     thread: int
 
 
@@ -46,7 +51,7 @@ class StaleWeightsProbe(Probe):
 
     def weight_edited(self, leaf: Leaf, before: float, after: float) -> None:
         original = self._unedited.setdefault(leaf, before)
-        if original != before and math.isclose(after, original, rel_tol=1e-6):  # put back as it was
+        if original != before and math.isclose(after, original, rel_tol=_ROUNDING):  # put back as it was
             for change in self._changes.values():
                 change.leaves = [other for other in change.leaves if change.by or other is not leaf]
         else:
@@ -56,7 +61,7 @@ class StaleWeightsProbe(Probe):
             self._changed(site, [*in_same_loop, leaf], site)
 
     def backward_traced(self, call: BackwardCall, graph: LossGraph, described: GraphSummary) -> None:
-        described.stale = find_stale(graph, list(self._changes.values()))
+        described.stale = _find_stale(graph, self._changes.values())
 
     def _changed(self, key: Opt | Site, leaves: list[Leaf], site: Site) -> None:
         if len(self._changes) >= _MOST_CHANGES:
@@ -65,39 +70,40 @@ class StaleWeightsProbe(Probe):
         self._changes[key] = Change(leaves, site, by, next_sequence_nr(), threading.get_ident())
 
 
-def find_stale(walk: LossGraph, changes: list[Change]) -> list[StaleWeights]:
-    oldest = min((age for age in walk.age.values() if age >= 0), default=None)
-    recent = [c for c in changes if oldest is not None and c.age > oldest and c.thread == threading.get_ident()]
-    if not recent:
+def _find_stale(graph: LossGraph, changes: Iterable[Change]) -> list[StaleWeights]:
+    oldest = min((age for age in graph.age.values() if age >= 0), default=math.inf)
+    recent = [change for change in changes if change.age > oldest and change.thread == threading.get_ident()]
+    changed = [(change, leaf) for change in sorted(recent, key=lambda change: change.age) for leaf in change.leaves]
+    by_storage = {place: (change, leaf) for change, leaf in changed if (place := _address(leaf))}
+    by_bit = {leaf.bit: change for change, leaf in changed if _address(leaf)}
+    if not by_storage:
         return []
-    by_storage: dict[int, tuple[Change, Leaf]] = {}
-    by_bit: dict[int, Change] = {}
-    for change in sorted(recent, key=lambda change: change.age):
-        for leaf in change.leaves:
-            if (tensor := leaf.tensor()) is not None and address(tensor):
-                by_storage[address(tensor)] = change, leaf
-                by_bit[leaf.bit] = change
     found: dict[tuple[Kind, Change], list[tuple[Node, int, int]]] = defaultdict(list)
-    for node, children in walk.edges.items():
+    for node, children in graph.edges.items():
         for tensor in saved_tensors(node).values():
-            if (hit := by_storage.get(address(tensor))) and walk.age[node] < hit[0].age:
-                found["graph", hit[0]].append((node, hit[1].bit, _needing(walk, node, hit[1].bit)))
+            if (hit := by_storage.get(address(tensor))) and graph.age[node] < hit[0].age:
+                found["graph", hit[0]].append((node, hit[1].bit, _needing(graph, node, hit[1].bit)))
         for cast in children:
-            if operation(cast) == "ToCopy" and is_leaf(walk.edges[cast][0]):
-                changed = by_bit.get(walk.reach[cast])
-                if changed and walk.age[cast] < changed.age <= walk.age[node]:
-                    found["cast", changed].append((node, walk.reach[cast], walk.mask))
-    return [_stale(walk, kind, change, hits) for (kind, change), hits in found.items()]
+            if operation(cast) == "ToCopy" and is_leaf(graph.edges[cast][0]):
+                change = by_bit.get(graph.reach[cast])
+                if change and graph.age[cast] < change.age <= graph.age[node]:
+                    found["cast", change].append((node, graph.reach[cast], graph.mask))
+    return [_stale(graph, kind, change, hits) for (kind, change), hits in found.items()]
 
 
-def _needing(walk: LossGraph, node: Node, weight: int) -> int:
+def _address(leaf: Leaf) -> int:
+    tensor = leaf.tensor()
+    return 0 if tensor is None else address(tensor)
+
+
+def _needing(graph: LossGraph, node: Node, weight: int) -> int:
     """The parameters whose gradient this node computes from the weight. A layer's own do not need it."""
-    if node in walk.weights:
-        return walk.reach[node]
+    if node in graph.weights:
+        return graph.reach[node]
     mask = 0
-    for child in walk.edges[node]:
-        if child not in walk.weights or not (walk.reach[child] & weight or _is_bias(child)):
-            mask |= walk.reach[child]
+    for child in graph.edges[node]:
+        if child not in graph.weights or not (graph.reach[child] & weight or _is_bias(child)):
+            mask |= graph.reach[child]
     return mask
 
 
@@ -105,10 +111,10 @@ def _is_bias(node: Node) -> bool:
     return is_leaf(node) and node.variable.ndim == 1
 
 
-def _stale(walk: LossGraph, kind: Kind, change: Change, hits: list[tuple[Node, int, int]]) -> StaleWeights:
+def _stale(graph: LossGraph, kind: Kind, change: Change, hits: list[tuple[Node, int, int]]) -> StaleWeights:
     weights = affected = 0
     for _, weight, needing in hits:
         weights |= weight
         affected |= needing
-    params = walk.registry.params
-    return StaleWeights(kind, walk.site_of(hits[-1][0]), change.site, change.by, params(weights), params(affected))
+    params = graph.registry.params
+    return StaleWeights(kind, graph.site_of(hits[-1][0]), change.site, change.by, params(weights), params(affected))
