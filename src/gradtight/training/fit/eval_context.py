@@ -1,6 +1,6 @@
 """What happens to the modules between steps, for validation and checkpoints, and is then undone."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -13,7 +13,7 @@ from gradtight.training.distributed.world import broadcast
 
 
 @contextmanager
-def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
+def evaluating(modules: Collection[nn.Module]) -> Iterator[None]:
     """Eval mode without gradients; afterwards each submodule has the mode that it had."""
     modes = [(module, module.training) for module in submodules(modules)]
     try:
@@ -29,13 +29,10 @@ def evaluating(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def shared_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Every rank has rank 0's buffers, and then its own again, so that training cannot tell."""
+def preserved_buffers(modules: Collection[nn.Module]) -> Iterator[None]:
+    """Whatever forwards run inside, training cannot tell."""
     own = [(buffer, buffer.clone()) for buffer in _buffers(modules)]
     broadcasts = buffer_broadcasts(modules)
-    share_buffers(modules)
-    # They are equal now, and a forward that only some ranks run must not wait for a broadcast.
-    set_buffer_broadcasts(modules, [False] * len(broadcasts))
     try:
         yield
     finally:
@@ -45,13 +42,23 @@ def shared_buffers(modules: Sequence[nn.Module]) -> Iterator[None]:
             buffer.copy_(value)
 
 
-def share_buffers(modules: Sequence[nn.Module]) -> None:
+@contextmanager
+def shared_buffers(modules: Collection[nn.Module]) -> Iterator[None]:
+    """Every rank has rank 0's buffers, and then its own again."""
+    with preserved_buffers(modules):
+        share_buffers(modules)
+        # They are equal now, and a forward that only some ranks run must not wait for a broadcast.
+        set_buffer_broadcasts(modules, [False] * len(buffer_broadcasts(modules)))
+        yield
+
+
+def share_buffers(modules: Collection[nn.Module]) -> None:
     """Give every rank rank 0's buffers, as DDP does."""
     for buffer in _buffers(modules):
         broadcast(buffer)
 
 
-def _buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
+def _buffers(modules: Collection[nn.Module]) -> list[Tensor]:
     """Those in a state dict. The others are caches, whose shapes may differ between ranks."""
     buffers = {id(buffer) for module in modules for buffer in module.buffers()}
     saved = {id(value): value for module in modules for value in module.state_dict(keep_vars=True).values()}

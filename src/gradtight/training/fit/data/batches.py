@@ -49,9 +49,13 @@ class Batches:
         self._loader_state.load({})
         self.is_resumed = False
 
+    def expect_no_repeats(self) -> None:
+        """The batches depend on the weights, so a resume counts them and does not compare them."""
+        self._loader_state.compares = False
+
     def difference(self, state: dict[str, Any]) -> str | None:
         """How the data differs from that of a `state_dict`, as far as its first batch shows."""
-        return self._loader_state.difference(state)
+        return self._loader_state.difference(state) if self._loader_state.compares else None
 
     def ended(self) -> bool:
         """Whether the last batch ended an epoch of known length; `take` then gives no END for it."""

@@ -29,6 +29,7 @@ class LoaderState:
     def __init__(self, loader: Any, generators: Generators) -> None:
         self._source: Iterable[Any] = loader
         self._parts, self._generators = parts_of(loader), generators
+        self.compares = True
         self.load({})
 
     def open(self, epoch: int, taken: int) -> Iterator[Any]:
@@ -189,7 +190,7 @@ class ReplayedState(LoaderState):
         batch = next(iterator, END)
         if first:
             self._began_alike = _matches(batch, first)
-        return batch is not END and all(_matches(batch, each) for each in (probe, first) if each)
+        return batch is not END and all(_matches(batch, each) for each in (probe, first) if each and self.compares)
 
     def _look(self, place: dict[str, Any]) -> Fingerprint:
         """The first batch of an epoch that began at `place`. Whatever can be put back afterwards is."""

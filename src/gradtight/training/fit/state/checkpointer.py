@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from gradtight.training.fit.checkpoints.files import Checkpoint, digest
 from gradtight.training.fit.data.batches import Batches
 from gradtight.training.fit.data.loader_state import NotRepeatedError
 from gradtight.training.fit.data.resplitting import place_on_other_ranks
+from gradtight.training.fit.eval_context import preserved_buffers
 from gradtight.training.fit.history import History
 from gradtight.training.fit.metrics import Averages
 from gradtight.training.fit.options import Options
@@ -25,7 +27,7 @@ from gradtight.training.fit.state.differences import differences, listed
 from gradtight.training.fit.state.engine_state import EngineState
 from gradtight.training.fit.state.identity import add_missing_groups, changed_identity, check_identity, identity
 from gradtight.training.fit.state.registry import Entry, entry_of
-from gradtight.training.fit.state.unnamed import Unnamed
+from gradtight.training.fit.state.unnamed import Unnamed, runs_trained_network
 from gradtight.training.rng import branch, get_states, preserved, set_states
 
 # What was still to do after a step when it was saved.
@@ -51,6 +53,9 @@ class Checkpointer:
         self._unnamed = Unnamed(live, batches, history.changed, history.schedules)
         batches.appearance.describe()  # It is of the data as the program made it, before any step.
         modules = live.modules.values()
+        self._runs_network = runs_trained_network(batches.loader, live)
+        if self._runs_network:
+            batches.expect_no_repeats()
         self._registry = live.registry()
         self._registry.update(
             self._unnamed.registry,
@@ -214,7 +219,8 @@ class Checkpointer:
 
     def _fails_to_seek(self) -> bool:
         try:
-            self._batches.seek()
+            with preserved_buffers(self._live.modules.values()) if self._runs_network else nullcontext():
+                self._batches.seek()
         except NotRepeatedError:
             if not self._options.new_settings:
                 raise

@@ -29,7 +29,7 @@ class EngineState:
         if unnamed := self._outside_modules(self.parameters):
             self.modules |= {f"unnamed-{index}": found for index, found in enumerate(networks_of(unnamed))}
         self.bare_parameters = {str(i): p for i, p in enumerate(self._outside_modules(unnamed))}
-        self.stateful_callbacks = _by_class(filter(is_stateful, engine.callbacks))
+        self.stateful_callbacks = by_class(filter(is_stateful, engine.callbacks))
         # For a load: the Updaters that keep the program's scheduler, and all saved ranks if their number has changed.
         self.rescheduled: Collection[str] = ()
         self.old_ranks: Sequence[Saved] = ()
@@ -114,7 +114,7 @@ def _mesh_of(parameters: Iterable[Tensor]) -> Any:
     return next(map(mesh_of, filter(is_shard, parameters)), None)
 
 
-def _by_class(things: Iterable[Any]) -> dict[str, Any]:
+def by_class(things: Iterable[Any]) -> dict[str, Any]:
     """Numbered from the second of a class on."""
     seen: Counter[str] = Counter()
     named = {}
