@@ -1,6 +1,7 @@
 """Which checkpoint a run goes on from, and that none of its work is lost."""
 
 import errno
+import itertools
 import os
 import signal
 
@@ -11,6 +12,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 import gradtight as gt
 from gradtight.training.distributed.world import rank, world_size
 from tests.ranks import on_ranks
+from tests.training import runs
 from tests.training.runs import Crash, assert_same, at_step, batches, crash, hook, line, rows, saved_steps, weights
 
 
@@ -102,3 +104,21 @@ def test_fewer_ranks_see_each_sample_of_the_epoch_once(tmp_path):
         samples(tmp_path, 5, 4)
     with pytest.warns(gt.GradtightWarning, match="no longer exact"):
         assert sorted(first + second + samples(tmp_path, 5, 3)) == [index / 16 for index in range(12)]
+
+
+@pytest.mark.parametrize("sample", [21, 30])
+def test_a_loader_that_raises_saves_first(tmp_path, sample):
+    class Failing(runs.Noisy):
+        def __getitem__(self, index):
+            value = super().__getitem__(index)
+            return crash() if countdown() == sample else value
+
+    countdown = itertools.count(1).__next__
+    with pytest.raises(Crash):
+        runs.fit(runs.gan(), tmp_path, loader=DataLoader(Failing(), 4, shuffle=True))
+    assert saved_steps(tmp_path) == [(sample - 1) // 4]
+    results = []
+    for out in (tmp_path, None):
+        runs.fit(engine := runs.gan(), out)
+        results.append(runs.everything(engine))
+    assert_same(*results)

@@ -1,7 +1,7 @@
 """One call of fit."""
 
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,7 @@ from gradtight.training.engine.engine import BaseEngine
 from gradtight.training.fit.checkpoints.folder import checkpoint_at
 from gradtight.training.fit.data.batches import Batches
 from gradtight.training.fit.data.loader_state import END
+from gradtight.training.fit.data.sources import has_state
 from gradtight.training.fit.data.worker_signals import masked_worker_signals
 from gradtight.training.fit.displays import Display, ProgressBar, TensorBoard
 from gradtight.training.fit.eval_context import evaluating, share_buffers, shared_buffers
@@ -24,7 +25,7 @@ from gradtight.training.fit.schedulers import Schedulers
 from gradtight.training.fit.signals import Signals
 from gradtight.training.fit.state.checkpointer import Checkpointer, Owed
 from gradtight.training.fit.state.engine_state import EngineState
-from gradtight.training.rng import generators_of, preserved
+from gradtight.training.rng import generators_of, get_states, preserved, set_states
 
 # A disk may be full for a while. After so many failed saves in a row, going on would only add to what is lost.
 _MOST_FAILED_SAVES = 3
@@ -47,6 +48,7 @@ class Loop:
         if options.out or isinstance(options.resume, Path):
             self._checkpointer = Checkpointer(live, self._batches, self._averages, self._schedulers, options, history)
             self._folder = options.out and RunFolder(options.out, self._checkpointer, options)
+        self._saves_failed_fetch = bool(self._folder) and world_size() == 1 and not has_state(loader)
         self._failed_saves = 0
         self._displays: list[Display] = []
         self._row: Row = {"step": engine.step_count}
@@ -99,7 +101,7 @@ class Loop:
     def _train(self) -> None:
         engine, device, options = self._engine, self._device, self._options
         while engine.step_count < options.steps and not self._signals.signal:
-            batch = self._batches.take()
+            batch = self._fetch(self._batches.take)
             if batch is END:
                 self._end_epoch()
                 continue
@@ -128,7 +130,7 @@ class Loop:
 
     def _finish_step(self) -> None:
         self._report()
-        if self._batches.ended():
+        if self._fetch(self._batches.ended):
             self._end_epoch()
 
     def _report(self) -> None:
@@ -166,6 +168,18 @@ class Loop:
         self._schedulers.end_epoch()
         with self._saved_if_it_fails("epoch_end"):
             self._engine.notify("epoch_end", self._batches.epoch - 1)
+
+    def _fetch(self, call: Callable[[], Any]) -> Any:
+        """If the loader raises, save as things stood before. One with a `state_dict` may have moved past its batch."""
+        if not (self._saves_failed_fetch and self._engine.step_count):
+            return call()
+        states = get_states(self._batches.generators)
+        with self._saved_if_it_fails(None):
+            try:
+                return call()
+            except Exception:
+                set_states(self._batches.generators, states)
+                raise
 
     @contextmanager
     def _saved_if_it_fails(self, owed: Owed) -> Iterator[None]:
