@@ -1,5 +1,7 @@
 """A changed setting is refused by name, and with `new_settings` gives what a plain torch loop would."""
 
+import hashlib
+import json
 import shutil
 from pathlib import Path
 
@@ -178,3 +180,30 @@ def test_a_checkpoint_of_version_0_1_tells_a_changed_schedule(tmp_path, monkeypa
     monkeypatch.setattr(schedules, "MultiStepLR", lambda opt, steps: original(opt, steps, gamma=0.5))
     with pytest.raises(gt.GradtightError, match=r"gamma was 0\.1 and is now 0\.5"):
         test_format.train(tmp_path / "old", 10)
+
+
+@pytest.mark.parametrize("moves_rates", [False, True])
+def test_a_groups_own_rate_is_compared_with_version_0_1_despite_callbacks(tmp_path, moves_rates):
+    def run(steps, rate, **options):
+        engine = line()
+        group = engine.updaters["u"].optimizer.param_groups[0]
+        group["lr"] = rate
+        if moves_rates:
+            engine.callbacks.append(at_step(1, lambda: engine.updaters["u"].optimizer.param_groups[0].update(lr=0.5)))
+        else:
+            engine.callbacks.append(at_step(1, lambda: None))
+        return engine.fit(batches(), steps=steps, out=tmp_path, **options)["u/lr"]
+
+    def forget_the_program(path):
+        file, sums = path / "checkpoint.json", path / "SHA256SUMS"
+        before = hashlib.sha256(file.read_bytes()).hexdigest()
+        file.write_text(
+            json.dumps({key: value for key, value in json.loads(file.read_text()).items() if key != "program"})
+        )
+        sums.write_text(sums.read_text().replace(before, hashlib.sha256(file.read_bytes()).hexdigest()))
+
+    reached = run(2, 0.05)
+    forget_the_program(tmp_path / "checkpoints/step-00000002")
+    with pytest.raises(gt.GradtightError, match=r"lr was .* and is now 0\.01"):
+        run(3, 0.01)
+    assert run(3, 0.05) == reached

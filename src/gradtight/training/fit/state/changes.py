@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
-from torch.optim.lr_scheduler import LambdaLR
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler
 
 from gradtight._torch.optim import LAST_RATES, PRIVATE_SCHEDULER_SETTINGS, SCALER_POSITION
 from gradtight.errors import GradtightError
@@ -15,6 +15,7 @@ from gradtight.training.engine.ema import EMA
 from gradtight.training.fit.checkpoints.decoding import Saved
 from gradtight.training.fit.state.differences import differences, shared_differences
 from gradtight.training.fit.state.engine_state import EngineState
+from gradtight.training.fit.state.search import Search, is_the_users
 from gradtight.training.fit.state.settings import Settings, is_torchs, plain
 
 # What schedulers write into a parameter group as they go.
@@ -109,12 +110,20 @@ class Changes:
             keys &= _SCHEDULED | {"initial_lr", "weight_decay", "eps"}  # Its other entries may be its state.
         if self._manifest["updaters"][name]["scheduler"] is not None:
             keys -= _SCHEDULED
-        has_callbacks = not all(isinstance(callback, EMA) for callback in self._live.engine.callbacks)
-        if not self._are_expected and (has_callbacks or not is_torchs(updater.optimizer)):
-            keys &= {"initial_lr"}
-        groups = {index: {key: group[key] for key in keys & group.keys()} for index, group in groups.items()}
-        # The optimizer's defaults are on record, as text.
         defaults = getattr(updater.optimizer, "defaults", {})
+        compared = [keys] * len(groups)
+        if not (self._are_expected or is_torchs(updater.optimizer)):
+            compared = [keys & {"initial_lr"}] * len(groups)
+        elif not self._are_expected and _may_move_rates(self._live.engine.callbacks):
+            # Where a group has the default, the record of that will do. A value of its own has no other witness.
+            own = (
+                {k for k, v in each.items() if plain(v) != plain(defaults.get(k))}
+                for each in self._settings.groups[name]
+            )
+            compared = [keys & each for each in own]
+        pairs = zip(groups.items(), compared, strict=False)
+        groups = {index: {key: group[key] for key in each & group.keys()} for (index, group), each in pairs}
+        # The optimizer's defaults are on record, as text.
         for key, text in self._manifest["settings"][name].items():
             if str(defaults.get(key)) != text:
                 groups = {index: {key: text} | each for index, each in groups.items()}
@@ -175,6 +184,15 @@ class Changes:
             return int(old["last_epoch"] - new.get("last_epoch", 0))
         counts = {"update": tree["updaters"][name]["updates"], "batch": self._manifest["step"]}
         return int(counts.get(interval, tree["data"]["epoch"]))
+
+
+def _may_move_rates(callbacks: list[Any]) -> bool:
+    """Whether one is a library's, names `param_groups`, or can get at a scheduler."""
+    others = [each for each in callbacks if not isinstance(each, EMA)]
+    search = Search(())
+    search.follow({str(index): each for index, each in enumerate(others)})
+    has_scheduler = any(isinstance(each, LRScheduler) for each in search.things.values())
+    return has_scheduler or bool(search.read & {"param_groups", "step_scheduler"}) or not all(map(is_the_users, others))
 
 
 def _changed(before: dict[str, Any], now: dict[str, Any], name: str) -> list[str]:
