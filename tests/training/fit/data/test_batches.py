@@ -265,3 +265,27 @@ def test_moved_files_and_another_machines_rounding_are_not_other_data(tmp_path):
         engine.phases[0].loss = lambda batch, net=engine.modules["net"]: net(batch[0]).mean()
         engine.fit(DataLoader(files, 4, shuffle=True), steps=steps, out=tmp_path, progress=False)
     assert engine.step_count == 6
+
+
+def test_a_loader_with_state_is_told_by_its_first_batches(tmp_path):
+    class Stream:
+        def __init__(self, shift):
+            self.shift, self.place = shift, 0
+
+        def __iter__(self):
+            while True:
+                self.place += 1
+                yield torch.arange(3.0).add(self.place + self.shift).sin()
+
+        def state_dict(self):
+            return {"place": self.place}
+
+        def load_state_dict(self, state):
+            self.place = state["place"]
+
+    line().fit(Stream(0), steps=3, out=tmp_path)
+    with pytest.raises(gt.GradtightError, match="began with other batches"):
+        line().fit(Stream(0.5), steps=5, out=tmp_path)
+    line().fit(same := Stream(0), steps=5, out=tmp_path)
+    line().fit(other := Stream(0.5), steps=7, out=tmp_path, new_settings=True)
+    assert (same.place, other.place) == (5, 2)

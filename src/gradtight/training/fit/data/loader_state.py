@@ -229,11 +229,45 @@ class OwnState(LoaderState):
     """For a loader with `state_dict`, whose next `iter` after `load_state_dict` goes on where it was.
 
     Loaders disagree on what the state of a finished one means, so it is always taken just after a batch.
+    Other data is told by the run's first two batches.
     """
 
     _source: Any
     _to_load: Any
     _after_last_batch: Any
+    _first: list[dict[str, Any]]  # for each of those, what it was fetched from and its fingerprint
+    _began: dict[str, Any]
+
+    def fetch(self, iterator: Iterator[Any], index: int) -> Any:
+        if index > 2 or index != len(self._first) + 1 or not self._began:
+            return next(iterator, END)
+        origin = self._began | {"random": get_states(self._generators)}
+        if index > 1:
+            origin["loader"] = copy.deepcopy(self._source.state_dict())
+        if (batch := next(iterator, END)) is not END:
+            self._first.append(origin | {"values": fingerprint(batch)})
+        return batch
+
+    def difference(self, state: dict[str, Any]) -> str | None:
+        """The same data gives the first batch if the loader is seeded, and the second if its state is exact."""
+        if len(first := state.get("first", ())) < 2:
+            return None
+        with preserved(self._generators):
+            set_states(self._generators, first[0]["start"])
+            self._set_epoch(first[0]["epoch"])
+            present = copy.deepcopy(self._source.state_dict())
+            is_same = any(alike(self._look(each), each["values"]) for each in first)
+            is_same = is_same or not alike(self._look(first[1]), self._look(first[1]))  # It never repeats itself.
+            self._source.load_state_dict(present)
+        return None if is_same else "the run began with other batches than the loader now does"
+
+    def _look(self, origin: dict[str, Any]) -> Fingerprint:
+        set_states(self._generators, origin["start"])
+        if "loader" in origin:
+            self._source.load_state_dict(copy.deepcopy(origin["loader"]))
+        iterator = iter(self._source)
+        set_states(self._generators, origin["random"])
+        return fingerprint(next(iterator, END))
 
     def near_end(self) -> None:
         self._after_last_batch = copy.deepcopy(self._source.state_dict())
@@ -242,16 +276,19 @@ class OwnState(LoaderState):
         self._to_load = self.state(taken)["loader"]
 
     def state(self, taken: int) -> dict[str, Any]:
-        return {"loader": self._to_load or (self._source.state_dict() if taken else self._after_last_batch)}
+        loader = self._to_load or (self._source.state_dict() if taken else self._after_last_batch)
+        return {"loader": loader, "first": self._first}
 
     def load(self, state: dict[str, Any]) -> None:
         self._to_load, self._after_last_batch = state.get("loader"), None
+        self._first, self._began = list(state.get("first", ())), {}
 
     def _begin(self, epoch: int) -> Iterator[Any]:
         if (state := self._to_load) is not None:
             with preserved(self._generators):
                 if next(self._return_to(epoch - 1, 0), END) is not END:
                     self._source.load_state_dict(state)  # It had already moved on to the next epoch.
+        self._began = {} if self._first else {"epoch": epoch, "start": get_states(self._generators)}
         return super()._begin(epoch)
 
     def _return_to(self, epoch: int, taken: int) -> Iterator[Any]:
