@@ -122,3 +122,16 @@ def test_a_loader_that_raises_saves_first(tmp_path, sample):
         runs.fit(engine := runs.gan(), out)
         results.append(runs.everything(engine))
     assert_same(*results)
+
+
+def test_a_program_with_two_stages_restarts(tmp_path):
+    def stages(out, *callbacks):
+        engine, loader = line(callbacks=callbacks), batches()
+        first = engine.fit(loader, steps=3, out=out), weights(engine)
+        engine.updaters["u"].optimizer.param_groups[0]["lr"] = 0.01
+        return first, engine.fit(loader, steps=9, out=out, checkpoint_every=2), weights(engine)
+
+    with pytest.raises(Crash):
+        stages(tmp_path, at_step(7, crash))
+    assert_same(stages(tmp_path), stages(tmp_path / "calm"))
+    assert rows(tmp_path) == rows(tmp_path / "calm")

@@ -214,7 +214,7 @@ class Loop:
 
     def _open_displays(self, first_step: int, stack: ExitStack) -> None:
         options = self._options
-        if options.out and options.tensorboard:
+        if options.out and options.tensorboard and not (self._folder and self._folder.is_read_only):
             self._displays.append(TensorBoard(options.out, first_step))
         if options.progress:
             self._displays.append(ProgressBar(options.steps))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import warnings
 from itertools import count
@@ -38,9 +39,14 @@ class MetricsFile:
 
     def go_back_to(self, step: int) -> Row:
         """Drop the rows that will be made again, and a row cut off by a kill. Gives the last that stays."""
+        last = self.last_row_until(step)
+        os.truncate(self.path, self._size)
+        return last
+
+    def last_row_until(self, step: int) -> Row:
         last: Row = {"step": step}
         self.path.touch()
-        with self.path.open("r+b") as file:
+        with self.path.open("rb") as file:
             while line := file.readline(_LONGEST_ROW):
                 row = _parse(line, self.path)
                 if row is not None and row["step"] > step:
@@ -48,7 +54,6 @@ class MetricsFile:
                 if line.endswith(b"\n"):
                     self._size += len(line)
                     last = row or last
-            file.truncate(self._size)
         return {name: math.nan if value is None else value for name, value in last.items()}
 
     def append(self, row: Row) -> None:

@@ -21,6 +21,8 @@ class RunFolder:
         self._folder = Folder(out, options.keep)
         self._metrics = MetricsFile(out)
         self._saved_step: int | None = None
+        # Whether a later `fit` of the program has gone further, so that this one must write nothing.
+        self.is_read_only = False
 
     @contextmanager
     def opened(self) -> Iterator[Row | None]:
@@ -33,6 +35,8 @@ class RunFolder:
             newest = self._folder.newest_whole()
             if isinstance(resume, Path) and not (newest and self._came_from(newest, resume)):
                 yield self._start_from(resume)
+            elif newest and newest.step > self._options.steps and (ended := self._end_of_stage()):
+                yield self._revisit(ended)
             elif newest:
                 yield self._go_on_from(newest)
             else:
@@ -44,7 +48,7 @@ class RunFolder:
             self._metrics.append(row)
 
     def has_saved(self, step: int) -> bool:
-        return step == self._saved_step and not self._checkpointer.is_outdated
+        return self.is_read_only or (step == self._saved_step and not self._checkpointer.is_outdated)
 
     def save(self, owed: Owed) -> Path:
         """Raises OSError on all ranks if the disk fails on any."""
@@ -71,6 +75,19 @@ class RunFolder:
         self._checkpointer.resume(checkpoint)
         self._folder.tidy()
         return self._rewind_to(checkpoint.step)
+
+    def _end_of_stage(self) -> Checkpoint | None:
+        path = self._folder.at(self._options.steps)
+        if path not in self._folder.checkpoints() or files.damage(path):
+            return None
+        checkpoint = Checkpoint(path)
+        return None if checkpoint.manifest.get("owed") else checkpoint
+
+    def _revisit(self, checkpoint: Checkpoint) -> Row:
+        """The code between two stages then sees the weights that it saw the first time."""
+        self.is_read_only = True
+        self._checkpointer.resume(checkpoint)
+        return on_rank_zero(lambda: self._metrics.last_row_until(checkpoint.step))
 
     def _start_from(self, source: Path) -> Row:
         checkpoint = checkpoint_at(source)

@@ -134,7 +134,10 @@ class Checkpointer:
         add_missing_groups(self._live, checkpoint.manifest)
         on_all_ranks(lambda: check_identity(path, checkpoint.manifest, self._identity()))
         if checkpoint.step > steps:
-            raise GradtightError(f"{path} is already past steps={steps}, which is the total of the whole run.")
+            raise GradtightError(
+                f"{path} is already past steps={steps}, which is the total of the whole run. If this fit is an early "
+                "stage of it, leave that out; keep=None would have kept the stage's last checkpoint."
+            )
         if engine.step_count > checkpoint.step and not may_go_back:
             raise GradtightError(
                 f"The Engine is at step {engine.step_count}, and {path} would take it back to another run's step "
