@@ -15,6 +15,7 @@ from gradtight.training.discovery import describe
 from gradtight.training.distributed import ddp
 from gradtight.training.distributed.fsdp import Sharded
 from gradtight.training.distributed.rank_group import RankGroup
+from gradtight.training.distributed.roll_call import all_ranks_call
 from gradtight.training.distributed.wrappers import Holder, Wrappers
 from gradtight.training.dtensors import is_shard, whole
 from gradtight.training.gradients import add_into
@@ -73,7 +74,8 @@ class ParallelPlan:
                 f"{self.owner} has no parameter in a DDP or FSDP2 module, and this process has such modules on "
                 "different sets of ranks. Wrap its network too, for the ranks that are to train it together."
             )
-        if groups:
+        size = sum(each.numel() for each in self.parameters)
+        if groups and all_ranks_call(groups[0], self.owner, str(size)):
             self.join(groups[0])
 
     def leaves(self) -> dict[Tensor, Tensor]:

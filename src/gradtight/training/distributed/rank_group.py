@@ -1,6 +1,7 @@
 """The ranks that do something together, and the one way in which they tell each other what to do next."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from itertools import chain
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -64,10 +65,13 @@ class RankGroup:
         """
         if device.type != "cpu" or self.size == 1 or self.size < dist.get_world_size():
             return self.process_groups
-        timeout = timeout_of(self.process_groups[0])
+        timeout = self.time_limit()
         if timeout not in _host_groups:
             _host_groups[timeout] = dist.new_group(backend="gloo", timeout=timeout)
         return [_host_groups[timeout]]
+
+    def time_limit(self) -> timedelta:
+        return timeout_of(self.process_groups[0]) or dist.default_pg_timeout
 
     def _all_reduce_mean(self, tensor: Tensor) -> None:
         tensor.div_(self.size)
