@@ -29,8 +29,17 @@ def arm(out, kind, count):
     tick = die_after(count)
     if kind == "step":
         sys.setprofile(tick)
-    else:
-        sys.addaudithook(lambda event, arguments: tick() if is_saving(out, event, arguments) else None)
+        return
+
+    def on_file_operation(event, arguments):
+        if not is_saving(out, event, arguments):
+            return
+        if kind == "half a save" and event == "open" and "rank-" in str(arguments[0]):
+            tick()  # A rank's files are opened only while their folder is half written.
+        elif kind == "save":
+            tick()
+
+    sys.addaudithook(on_file_operation)
 
 
 def is_saving(out, event, arguments):
@@ -58,9 +67,11 @@ def test_a_killed_run_ends_where_an_undisturbed_one_does(tmp_path, ranks, wrap, 
     chance, cut_saves = random.Random(ranks), 0
     for trial in range(trials):
         out = tmp_path / str(trial)
-        for step in sorted(chance.sample(range(STEPS - 6), 5)):
+        for turn, step in enumerate(sorted(chance.sample(range(STEPS - 6), 5))):
             victim = chance.randrange(ranks)
             moment = chance.choice([("step", chance.randrange(2000)), ("save", chance.randrange(8 if victim else 32))])
+            if turn == trial:  # Rank 0, as it would tidy up after another rank's death.
+                victim, moment = 0, ("half a save", chance.randrange(5))
             outcomes = outcomes_on_ranks(ranks, life, wrap, out, (victim, step, *moment))
             assert outcomes.pop(victim).exit_code == -signal.SIGKILL
             assert all("lost contact with another rank" in outcome.error for outcome in outcomes)
@@ -68,4 +79,4 @@ def test_a_killed_run_ends_where_an_undisturbed_one_does(tmp_path, ranks, wrap, 
         assert_same(on_ranks(ranks, life, wrap, out), expected)
         assert (out / "metrics.jsonl").read_text() == (tmp_path / "calm" / "metrics.jsonl").read_text()
         assert saved_steps(out) == [STEPS - 2, STEPS]
-    assert cut_saves >= max(1, trials // 2)  # Or the moments would miss what they are meant to hit.
+    assert cut_saves >= trials  # Or the moments would miss what they are meant to hit.
