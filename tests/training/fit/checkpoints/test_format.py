@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradtight as gt
+from gradtight.training.fit.checkpoints.folder import checkpoint_at
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same, no_warnings, noise, rows, seed
 
@@ -66,3 +67,11 @@ def unpickled_by_a_resume(out):
 
 def test_a_resume_unpickles_nothing(tmp_path):
     assert on_ranks(1, unpickled_by_a_resume, tmp_path) == [[]]
+
+
+def test_a_module_is_read_without_an_engine():
+    path = Path(__file__).parent / "format-1"
+    net = nn.Sequential(nn.Linear(3, 2, bias=False), nn.BatchNorm1d(2))
+    checkpoint_at(path).rank_state(0, torch.device("cpu"))["modules"].load_module("net", net)
+    tensors = load_file(path / "checkpoints/step-00000005/rank-0.safetensors")
+    assert_same(dict(net.state_dict()), {name: tensors[f"modules/net/{name}"] for name in net.state_dict()})
