@@ -160,4 +160,7 @@ def _inside_function(function: FunctionType) -> Iterator[tuple[Any, Any]]:
 
 
 def _is_the_users_file(file: str | None, module: str | None) -> bool:
-    return bool(file) and not str(file).startswith(LIBRARY_FOLDERS) and str(module).partition(".")[0] != "gradtight"
+    """A library may also be outside this interpreter's own folders: the system's, the user's, or a .pth file's."""
+    if not file or str(module).partition(".")[0] == "gradtight":
+        return False
+    return not (file.startswith(LIBRARY_FOLDERS) or "site-packages" in file or "dist-packages" in file)
