@@ -37,6 +37,8 @@ class RankGroup:
     def all_gather(self, message: Message) -> list[Message]:
         """Every rank's message, in the order of the ranks."""
         messages = [message]
+        if self.size == 1:
+            return messages
         for group in reversed(self.groups_for(torch.device("cpu"))):
             gathered = [messages] * group.size()
             dist.all_gather_object(gathered, messages, group=group)

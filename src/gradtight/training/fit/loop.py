@@ -17,7 +17,6 @@ from gradtight.training.fit.data.sources import has_state
 from gradtight.training.fit.data.worker_signals import masked_worker_signals
 from gradtight.training.fit.displays import Display, ProgressBar, TensorBoard
 from gradtight.training.fit.eval_context import evaluating, share_buffers, shared_buffers
-from gradtight.training.fit.history import history_of
 from gradtight.training.fit.metrics import Averages, Row, validation_means
 from gradtight.training.fit.options import Options
 from gradtight.training.fit.run_folder import RunFolder
@@ -25,6 +24,7 @@ from gradtight.training.fit.schedulers import Schedulers
 from gradtight.training.fit.signals import Signals
 from gradtight.training.fit.state.checkpointer import Checkpointer, Owed
 from gradtight.training.fit.state.engine_state import EngineState
+from gradtight.training.fit.state.history import history_of
 from gradtight.training.rng import generators_of, get_states, preserved, set_states
 
 # A disk may be full for a while. After so many failed saves in a row, going on would only add to what is lost.

@@ -18,13 +18,13 @@ from gradtight.training.fit.data.batches import Batches
 from gradtight.training.fit.data.loader_state import NotRepeatedError
 from gradtight.training.fit.data.resplitting import place_on_other_ranks
 from gradtight.training.fit.eval_context import preserved_buffers
-from gradtight.training.fit.history import History
 from gradtight.training.fit.metrics import Averages
 from gradtight.training.fit.options import Options
 from gradtight.training.fit.schedulers import Schedulers
 from gradtight.training.fit.state.changes import Changes
 from gradtight.training.fit.state.differences import differences, listed
 from gradtight.training.fit.state.engine_state import EngineState
+from gradtight.training.fit.state.history import History
 from gradtight.training.fit.state.identity import add_missing_groups, changed_identity, check_identity, identity
 from gradtight.training.fit.state.registry import Entry, entry_of
 from gradtight.training.fit.state.unnamed import Unnamed, runs_trained_network
