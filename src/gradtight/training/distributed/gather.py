@@ -14,7 +14,7 @@ from gradtight.training.distributed.world import world
 def gather(value: Any) -> Any:
     """What all ranks hold, detached, on every rank. All must call it; one process gets the same shapes of result.
 
-    Of a nest of tensors: the same nest, each tensor joined along dimension 0 (scalars are stacked). The ranks'
+    Of nested tensors: the same nesting, each tensor joined along dimension 0 (scalars are stacked). The ranks'
     lengths may differ. Of a module: its buffers by name, each stacked by rank.
     """
     if isinstance(value, nn.Module):

@@ -130,7 +130,7 @@ class Loop:
 
     def _finish_step(self) -> None:
         self._report()
-        if self._fetch(self._batches.ended):
+        if self._batches.has_taken_all() and self._fetch(self._batches.ended):
             self._end_epoch()
 
     def _report(self) -> None:

@@ -57,10 +57,13 @@ class Batches:
         """How the data differs from that of a `state_dict`, as far as its first batch shows."""
         return self._loader_state.difference(state) if self._loader_state.compares else None
 
+    def has_taken_all(self) -> bool:
+        """Of an epoch of known length."""
+        return self._iterator is not None and self._taken == self._length
+
     def ended(self) -> bool:
-        """Whether the last batch ended an epoch of known length; `take` then gives no END for it."""
-        if self._iterator is None or self._taken != self._length:
-            return False
+        """After `has_taken_all`: whether the loader agrees. `take` then gives no END for this epoch."""
+        assert self._iterator is not None
         self._loader_state.near_end()
         batch = next(self._iterator, END)
         if batch is END:

@@ -22,7 +22,7 @@ _TOLERANCE = 1e-5
 _SAMPLED_ROWS = 512
 _SAMPLED_ROW_LENGTH = 2048
 _MOST_VALUES = _SAMPLED_ROWS * _SAMPLED_ROW_LENGTH
-_DEEPEST = 8
+_DEEPEST = 8  # No batch is nested deeper, and a list may hold itself.
 
 # A checksum of shapes, integers and text, then a projection and the norm of each floating-point tensor.
 Fingerprint = list[float]
@@ -66,16 +66,16 @@ def checksum(batch: Any, total: int = 0) -> int:
     return total
 
 
-def _leaves(nest: Any, depth: int) -> Iterator[Any]:
-    if isinstance(nest, SimpleNamespace) or dataclasses.is_dataclass(type(nest)):
-        nest = getattr(nest, "__dict__", {})
-    if isinstance(nest, Mapping):
-        nest = list(nest.values())
-    if not isinstance(nest, list | tuple | range):
-        yield nest
+def _leaves(tree: Any, depth: int) -> Iterator[Any]:
+    if isinstance(tree, SimpleNamespace) or dataclasses.is_dataclass(type(tree)):
+        tree = getattr(tree, "__dict__", {})
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    if not isinstance(tree, list | tuple | range):
+        yield tree
     elif depth:
-        yield len(nest)
-        for item in nest[:: _stride(len(nest), _SAMPLED_ROWS)]:
+        yield len(tree)
+        for item in tree[:: _stride(len(tree), _SAMPLED_ROWS)]:
             yield from _leaves(item, depth - 1)
 
 

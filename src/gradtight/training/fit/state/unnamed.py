@@ -184,7 +184,8 @@ def _follow_layers(search: Search, networks: dict[str, Any]) -> None:
 
 def _flags(live: EngineState, networks: dict[str, nn.Module]) -> dict[str, tuple[Any, str]]:
     """Each as the object that has it, and the attribute's name."""
-    places = [(f"phases.{each.name}", each, flag) for each in live.engine.phases for flag in ("every", "start")]
+    places: list[tuple[str, Any, str]] = []
+    places += [(f"phases.{each.name}", each, flag) for each in live.engine.phases for flag in ("every", "start")]
     places += [(f"parameters.{name}", each, "requires_grad") for name, each in live.bare_parameters.items()]
     for name, network in networks.items():
         for flag, parts in (("training", network.named_modules()), ("requires_grad", network.named_parameters())):

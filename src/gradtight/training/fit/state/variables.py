@@ -3,6 +3,7 @@
 import io
 from collections import deque
 from collections.abc import Iterator
+from pathlib import PurePath
 from types import FunctionType
 from typing import Any
 
@@ -157,12 +158,12 @@ def _leaves(value: Any, depth: int) -> Iterator[Any]:
 def _can_save(value: Any, path: str) -> bool:
     leaves = list(_leaves(value, _DEEPEST))
     tables = sum(map(_is_table, leaves))
-    plain = sum(leaf is None or issubclass(type(leaf), (*_NUMBERS, str)) for leaf in leaves)
+    plain = sum(leaf is None or issubclass(type(leaf), (*_NUMBERS, str, bytes, PurePath)) for leaf in leaves)
     if tables > _MOST_TENSORS or tables + plain < len(leaves):
         return False
-    # A callback's other containers are about this process: the files that it has open, the alarms that it has set.
+    # A callback's other containers are about this process: the files that it has open, what it has set up once.
     holds_figures = tables > 0 or any(isinstance(leaf, float) for leaf in leaves)
-    return holds_figures or bears_on_training(path) or not isinstance(value, (*_CONTAINERS, str))
+    return holds_figures or bears_on_training(path) or value is None or isinstance(value, _NUMBERS)
 
 
 def _is_table(value: Any) -> bool:
