@@ -113,7 +113,7 @@ def replayed(saved: Iterable[Saved]) -> Iterator[None]:
 
 
 @contextmanager
-def sandbox() -> Iterator[None]:
+def sandbox(uncalled: Iterable[nn.Module] = ()) -> Iterator[None]:
     """For a forward that must leave no trace: the networks that run inside get their buffers and attributes back."""
     seen: set[nn.Module] = set()
 
@@ -127,6 +127,8 @@ def sandbox() -> Iterator[None]:
             stack.enter_context(replayed(saved))
 
     with ExitStack() as stack, calls.watching(enter):
+        for module in uncalled:  # they may run by their other methods
+            enter(module)
         yield
 
 

@@ -30,6 +30,7 @@ _KEEPS_VALUES = REARRANGEMENTS | TRANSPOSES | {"Stack", "Cat", "NanToNum"}
 _SUMS = {"Sum", "Nansum"}
 _INNER_PRODUCTS = {"Dot", "Mm", "Bmm"}  # where the result is one number, as of an einsum
 _ROUNDING = 1e-2  # of a mask's mean in 16 bits
+_FINE_ROUNDING = 1e-4  # in 32 bits, with an epsilon in the divisor
 
 
 @dataclass(eq=False)
@@ -100,7 +101,7 @@ class Reduction:
             return None
         ignored = nodes.signed(saved(node, "ignore_index"))
         with torch.no_grad(), torch.autocast(saved(node, "target").device.type, enabled=False):
-            arguments = [saved(node, name) for name in ("self", "target", "weight")]
+            arguments = saved(node, "self"), saved(node, "target"), saved(node, "weight")
             reduction = "mean" if saved(node, "reduction") == _MEAN else "sum"
             return torch.nn.functional.nll_loss(*arguments, ignore_index=ignored, reduction=reduction) * self.factor
 
@@ -235,7 +236,9 @@ def _read_mean(node: Node, path: _Path) -> Reduction:
     share = float(mask.float().mean())
     if any(math.isclose(float(each), share, rel_tol=_ROUNDING, abs_tol=1e-5) for each in divisors):
         return replace(mean, kind="counted", count=share * size, is_masked=share != 1)  # (x * m).mean() / m.mean()
-    if math.isnan(share) or math.isclose(share, 1, rel_tol=_ROUNDING):  # (x * (m / m.mean())).mean()
+    # (x * (m / m.mean())).mean(). Dropout's mask has a mean near 1 too, but not to the last digits.
+    rounding = _ROUNDING if mask.element_size() == 2 else _FINE_ROUNDING
+    if math.isnan(share) or math.isclose(share, 1, rel_tol=rounding):
         chosen = int(mask.nan_to_num().count_nonzero()) / mask.numel()
         return replace(mean, kind="counted", count=chosen * size, is_masked=chosen != 1)
     return mean

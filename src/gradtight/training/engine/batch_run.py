@@ -8,10 +8,10 @@ from torch import Tensor
 
 from gradtight._torch.autograd import next_sequence_nr
 from gradtight.errors import GradtightError
+from gradtight.training.engine.cached_tensors import CachedTensorGuard
 from gradtight.training.engine.freezing import Frozen
 from gradtight.training.engine.microbatches.buffers import PartBuffers
 from gradtight.training.engine.microbatches.cutting import Parts
-from gradtight.training.engine.microbatches.kept import Kept
 from gradtight.training.engine.microbatches.stashes import Stashes
 from gradtight.training.engine.microbatches.trials import SizeProbe, refuse_stale_tensors
 from gradtight.training.engine.phase import Phase
@@ -32,7 +32,7 @@ class BatchRun:
     def __init__(self, setup: Setup, parts: Parts, due: Sequence[Phase]) -> None:
         self._setup, self._parts, self._due = setup, parts, due
         self._has_microbatches = len(parts.batches) > 1
-        self._kept = Kept(has_microbatches=self._has_microbatches)
+        self._cached = CachedTensorGuard(has_microbatches=self._has_microbatches)
         sharers = {position: phase.updater for position, phase in enumerate(due) if phase.forward == "shared"}
         has_forward = setup.forward is not None
         self._shared = SharedForward(setup, parts.batches, sharers, setup.precision) if has_forward else None
@@ -133,7 +133,7 @@ class BatchRun:
                 loss_began = next_sequence_nr()
                 if (loss := setup.compute(phase.loss, arguments, precision)) is None:
                     return False
-                self._kept.check(loss, updater, part_began)
+                self._cached.check(loss, updater, part_began)
                 if forward:
                     self._check_outputs(loss, outputs, index, trains_forward)
                 if others and later:
@@ -152,11 +152,11 @@ class BatchRun:
 
     def _check_outputs(self, loss: AnyLoss, outputs: Any, index: int, trains_forward: bool) -> None:
         phase = self._due[self._position]
-        self._kept.check_outputs(loss, phase.updater, (phase.name, index), trains_forward)
+        self._cached.check_outputs(loss, phase.updater, (phase.name, index), trains_forward)
         if not trains_forward:
-            self._kept.note_cut(outputs, (phase.name, index))
+            self._cached.note_cut(outputs, (phase.name, index))
 
     def _note_frozen(self, frozen: set[Tensor], later: Sequence[Updater], since: int) -> None:
         for updater in later:
             if not frozen <= self._setup.others[updater]:
-                self._kept.note_frozen(updater, self._due[self._position].name, since)
+                self._cached.note_frozen(updater, self._due[self._position].name, since)

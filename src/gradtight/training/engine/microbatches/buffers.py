@@ -28,7 +28,7 @@ class ModuleState:
         self._module, self._numbers = module, _numbers_of(module) if self.learned else {}
 
     def has_learned(self) -> bool:
-        return any([each.has_moved() for each in self.learned])  # noqa: C419  (each frozen parameter must be tried)
+        return sum(each.has_moved() for each in self.learned) > 0  # all are asked, which ends a parameter's trial
 
     def restore(self) -> None:
         self._restore_numbers()

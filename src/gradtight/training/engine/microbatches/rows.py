@@ -92,11 +92,11 @@ def _twice(rows: Any) -> Any:
     return np.concatenate([rows, rows]) if isinstance(rows, np.ndarray) else rows + rows
 
 
-def _lengths(nest: Any) -> set[int]:
-    return {len(tensor) for tensor in tensors_in(nest) if tensor.dim()}
+def _lengths(tree: Any) -> set[int]:
+    return {len(tensor) for tensor in tensors_in(tree) if tensor.dim()}
 
 
-def _arrays_in(nest: Any) -> list[Any]:
+def _arrays_in(tree: Any) -> list[Any]:
     found: list[Any] = []
-    map_leaves(found.append, nest, lambda item: isinstance(item, Tensor | np.ndarray))
+    map_leaves(found.append, tree, lambda item: isinstance(item, Tensor | np.ndarray))
     return found

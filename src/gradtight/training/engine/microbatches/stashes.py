@@ -89,8 +89,10 @@ class Stashes:
                     values = self._noted.setdefault((id(holder.thing), key), (holder, []))[1]
                     if len(values) == index:
                         values.append(value)
-        if index < len(self._sizes) - 1:
-            return
+        if index == len(self._sizes) - 1:
+            self._sort_noted()
+
+    def _sort_noted(self) -> None:
         self._changing = set()
         for place, (holder, values) in self._noted.items():
             if len(values) < len(self._sizes) or values[0] is values[-1]:

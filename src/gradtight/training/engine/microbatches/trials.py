@@ -18,6 +18,7 @@ from gradtight.training.engine.microbatches.stashes import preserving_variables
 from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import autocast, widened
 from gradtight.training.engine.setup import Setup
+from gradtight.training.updater.buffer_guard import unseen_modules
 from gradtight.training.updater.growth import Family, is_known, measure
 from gradtight.training.updater.loss import AnyLoss, unpacked
 
@@ -120,7 +121,7 @@ def _trial(setup: Setup, phase: Phase, part_buffers: PartBuffers | None) -> Iter
         rng.preserved(setup.generators()),
         preserving_variables([phase.loss, setup.forward]),
         part_buffers.replaying({}) if part_buffers else nullcontext(),
-        buffers.sandbox(),
+        buffers.sandbox(unseen_modules()),
         torch.compiler.set_stance("force_eager"),
     ):
         yield

@@ -15,7 +15,7 @@ from gradtight.training.updater.updater import Updater
 Place = tuple[str, int]  # a phase, and a microbatch
 
 
-class Kept:
+class CachedTensorGuard:
     """For one batch. Such a tensor is known by when its graph was made, so one without a graph goes unnoticed."""
 
     def __init__(self, has_microbatches: bool) -> None:
