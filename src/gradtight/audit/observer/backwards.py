@@ -7,7 +7,7 @@ from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.graph_changes import MOST_SITES, GraphSizes
 from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.probe import Observed, Probe
-from gradtight.audit.observer.registry import Leaf, params_of
+from gradtight.audit.observer.registry import Leaf, params_of, with_gradient
 from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site
@@ -36,7 +36,8 @@ class Backwards:
             self._sampling.new_pattern()
             # In a warm-up, the total may be the very tensor of its only term, and so have had that term's name.
             self._loss_names.pop(call.site, None)
-        empty = sum([leaf.gradient() is None for leaf in self._registry.leaves.values()])
+        leaves = self._registry.leaves.values()
+        empty = len(leaves) - len(with_gradient(leaves))
         graph = None if self._sampling.skips((call.site, empty)) else self._examine(call)
         self.running = call
         if not call.finite:

@@ -75,6 +75,11 @@ def params_of(leaves: Iterable[Leaf]) -> Params:
     return frozenset([leaf.param for leaf in leaves])
 
 
+def with_gradient(leaves: Iterable[Leaf]) -> list[Leaf]:
+    """This runs at every backward and step, skipped ones too, so it makes no call of our own for a leaf."""
+    return [leaf for leaf in leaves if (tensor := leaf.tensor()) is not None and gradient_of(tensor) is not None]
+
+
 def _nothing() -> None: ...
 
 

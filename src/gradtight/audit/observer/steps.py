@@ -8,7 +8,7 @@ from gradtight.audit.events import Opt, OptimizerStep, Read
 from gradtight.audit.observer.backwards import Backwards
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
-from gradtight.audit.observer.registry import Leaf, Owner, params_of
+from gradtight.audit.observer.registry import Leaf, Owner, params_of, with_gradient
 from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.steps import StepCall
 from gradtight.probe.values import fingerprint, is_finite, norms
@@ -51,7 +51,7 @@ class Steps:
         if owner is None:
             return
         self._trace.before_step()
-        leaves = [leaf for leaf in owner.leaves if leaf.gradient() is not None]
+        leaves = with_gradient(owner.leaves)
         step = self._running[id(call.optimizer)] = LiveStep(call, owner, leaves, self._examine(call, owner, leaves))
         self._observed.notify(Probe.step_ready, step)
         if step.event:

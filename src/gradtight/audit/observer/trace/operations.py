@@ -1,7 +1,6 @@
 """What each operation of a traced forward means for the gradient: a use of a parameter, a sum, a stop-gradient."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -37,8 +36,12 @@ _MERGED_WITH_SCALE = 100
 # `torch.tensor([a.item(), b.item()])` lists a few losses. A longer list is data.
 _MOST_NUMBERS = 16
 
-# Deep enough for a discriminator's output: a tuple of lists of feature maps.
-tensors_of = partial(tensors_near_top, depth=3)
+
+def tensors_of(nest: Any) -> list[Tensor]:
+    """As deep as a discriminator's output is: a tuple of lists of feature maps."""
+    if isinstance(nest, Tensor):
+        return [nest]
+    return tensors_near_top(nest, 3) if isinstance(nest, list | tuple | dict) else []
 
 
 class Operations:
