@@ -31,6 +31,7 @@ def on_default_group(joined: Callable[[Any], object]) -> Patch:
     return Patch(distributed.distributed_c10d, "_update_default_pg", _update_default_pg)
 
 
+@guarded
 def disarm(wrapper: DistributedDataParallel) -> None:
     """Keep DDP from reducing in the next backward. `no_sync` cannot: it is read at the forward."""
     wrapper.reducer._reset_state()

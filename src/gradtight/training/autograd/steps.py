@@ -12,8 +12,6 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from gradtight._torch.autograd import next_sequence_nr
 
-now = next_sequence_nr
-
 
 class StepTime(NamedTuple):
     """When an optimizer stepped. Autograd numbers its nodes as it makes them, so a node below `time` is older."""
