@@ -7,7 +7,7 @@ from gradtight.audit.events import GradientSample, Opts, Param, Params
 from gradtight.audit.ledger.history import LossHistory, Record
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Contribution(Record):
     """Gradient from one loss, or else assigned by hand, on parameters that all have the same owners.
 

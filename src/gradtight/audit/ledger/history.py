@@ -17,7 +17,7 @@ _MOST_PATTERNS = 4096
 _FEEDING_SHARE = 0.25
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Record:
     """A record to which a rule can attach state of its own. That state goes when the ledger drops the record."""
 

@@ -103,7 +103,8 @@ class Ledger:
         self._steps.wrote(loss, event.written)
 
     def _add(self, made: list[Contribution]) -> None:
-        self.contributions = consolidated(self.contributions + made)
+        # The contributions of one event have different owners, so only those before them can be of their kind.
+        self.contributions = consolidated(self.contributions + made) if self.contributions else made
 
     def _remove(self, params: e.Params) -> list[Contribution]:
         """Take these parameters out of their contributions, and return those."""
@@ -128,8 +129,7 @@ class Ledger:
             for opt in contribution.owners:
                 self._steps.cleared(opt, event.site)
                 left = [other for other in self.contributions if opt in other.owners]
-                partly = any(other.loss is loss and not other.used_by for other in left)
-                if loss and not (contribution.used_by or rightly or partly):
+                if loss and not (contribution.used_by or rightly or _holds_unused(left, loss)):
                     self._discard(loss.cleared, opt, contribution.count, event.site)
                     if not contribution.read:
                         self._discard(loss.cleared_unread, opt, contribution.count, event.site)
@@ -208,6 +208,10 @@ def add_stops(known: dict[e.StopGradient, set[e.Param]], found: dict[e.StopGradi
     for stop, params in found.items():
         if stop in known or len(known) < _MOST_STOPS:
             known.setdefault(stop, set()).update(param for param in params if param.owners)
+
+
+def _holds_unused(contributions: list[Contribution], loss: LossHistory) -> bool:
+    return any(each.loss is loss and not each.used_by for each in contributions)
 
 
 def _add_graph(loss: LossHistory, graph: e.GraphSummary) -> None:

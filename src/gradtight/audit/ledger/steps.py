@@ -114,7 +114,7 @@ class StepStatistics:
         stats.waiting.clear()
 
     def _note_idle(self, step: OptimizerStep, stats: OptimizerHistory, contributions: list[Contribution]) -> None:
-        since = self._since_step.pop(step.opt, None) or _SinceStep()
+        since = self._since_step[step.opt]
         for contribution in contributions:
             since.written |= contribution.params
         stats.trained |= since.written
@@ -126,6 +126,8 @@ class StepStatistics:
             idle.steps += 1
             idle.traced += step.traced
             idle.ran += param in since.ran
+        since.written.clear()
+        since.ran.clear()
 
     def _note_sources(self, step: OptimizerStep, contributions: list[Contribution]) -> None:
         found = [_source(contribution, step.opt) for contribution in contributions]

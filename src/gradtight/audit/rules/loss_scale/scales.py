@@ -16,7 +16,7 @@ _ROUNDING = 1e-3
 _LARGEST_PLAIN_FACTOR = 2
 
 
-@dataclass(unsafe_hash=True)
+@dataclass(unsafe_hash=True, slots=True)
 class _Scaling:
     """Of one contribution."""
 

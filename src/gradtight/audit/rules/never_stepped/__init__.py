@@ -48,7 +48,7 @@ class NeverStepped(Rule):
 
 def _note_values(event: GradientWritten) -> None:
     values, sample = event.loss.state(_Values), event.backward.sample
-    values.scaled |= any(scale != 1 for scale in event.backward.scales)
+    values.scaled |= not event.backward.scales <= {1.0}
     if sample is not None:
         values.sampled = True
         values.nonzero |= owners_of(param for param, gradient in sample.items() if gradient.any())
