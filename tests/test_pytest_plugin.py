@@ -32,7 +32,8 @@ def test_sound():
     train(clear=True)
 
 def test_broken_probe(monkeypatch):
-    monkeypatch.setattr("gradtight.audit.observer.steps.Steps.step_begin", lambda *_: 1 / 0)
+    from gradtight.audit.observer.steps import Steps
+    monkeypatch.setattr(Steps, "step_begin", lambda *_: 1 / 0)
     train(clear=True)
 
 def test_faulty(): train(clear=False)
