@@ -202,7 +202,7 @@ def test_a_loader_with_state_is_not_replayed(tmp_path):
     seen_by(Positioned(), tmp_path, 8, 0)
     loader = Positioned()
     seen_by(loader, tmp_path, 9, 0)
-    assert loader.loaded == 1
+    assert loader.loaded == 2  # The first batch, which tells other data, and the ninth.
 
 
 def test_an_iterator_goes_on_in_the_same_process(tmp_path):
