@@ -177,3 +177,12 @@ def test_a_mean_over_all_labels_is_never_refused(loss):
     updater = sgd(net, accumulate=2)
     updates = [updater.minimize(loss(net(x[:size]), y[:size].clamp(min=0))) for size in (5, 7)]
     assert updates[-1].stepped
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.mean])
+def test_one_nan_among_weights_is_not_taken_for_an_empty_mask(reduce):
+    net, x, _ = start()
+    updater = sgd(net, accumulate=2)
+    updater.minimize(reduce(net(x) * torch.tensor([1, 0, torch.nan])))
+    with pytest.warns(gt.GradtightWarning):
+        assert updater.minimize(reduce(net(x) * torch.ones(3))).skipped

@@ -83,8 +83,6 @@ def is_selected(node: Node) -> bool:
     """Whether the rows that the node reduces were picked by a mask or by indices, so that their number may vary."""
     for below in trunk(node):
         name = operation(below)
-        if name in MATRIX_PRODUCTS and input_shape(below)[:1] != input_shape(node)[:1]:
-            break
         if name in ("MaskedSelect", "IndexSelect", "Index") and output_shape(below)[:1] == input_shape(node)[:1]:
             if name == "IndexSelect":
                 return bool(saved(below, "dim") == 0)

@@ -92,7 +92,7 @@ class Reduction:
 
     def is_empty(self) -> bool:
         mask = nodes.mask_under(self.node)
-        return 0 in self.shape or (mask is not None and not mask.nan_to_num().any())
+        return 0 in self.shape or (mask is not None and bool(mask.isnan().all() or not mask.any()))  # 0 / 0 is NaN
 
     def value(self) -> Tensor | None:
         """Its part of the term's value, if the graph has kept enough to tell."""
@@ -133,14 +133,12 @@ def _linear_inputs(node: Node, path: _Path) -> list[tuple[Node, _Path]] | None:
     """The inputs of a node that only adds or scales losses, or None for any other."""
     name, edges = operation(node), node.next_functions
     signs: list[float] = [1] * len(edges)
-    if not nodes.has_scalar_inputs(node) and not _holds_losses(node):
+    if not (_holds_losses(node) or (name not in ("Sum", "Mean", "Dot") and nodes.has_scalar_inputs(node))):
         return None
     if name in ("Add", "Sub"):
         signs = [1, saved(node, "alpha") * (1 if name == "Add" else -1)]
     elif name in ("Neg", "Rsub"):
         signs = [-1, 1]
-    elif name in ("Sum", "Mean", "Dot") and not _holds_losses(node):
-        return None
     elif name in ("Mean", "Mul", "Div", "Dot"):
         if (scale := _scale_of(node)) is None:
             return None
@@ -238,7 +236,7 @@ def _read_mean(node: Node, path: _Path) -> Reduction:
         return replace(mean, kind="counted", count=share * size, is_masked=share != 1)  # (x * m).mean() / m.mean()
     # (x * (m / m.mean())).mean(). Dropout's mask has a mean near 1 too, but not to the last digits.
     rounding = _ROUNDING if mask.element_size() == 2 else _FINE_ROUNDING
-    if math.isnan(share) or math.isclose(share, 1, rel_tol=rounding):
+    if mask.isnan().all() or math.isclose(share, 1, rel_tol=rounding):
         chosen = int(mask.nan_to_num().count_nonzero()) / mask.numel()
         return replace(mean, kind="counted", count=chosen * size, is_masked=chosen != 1)
     return mean
