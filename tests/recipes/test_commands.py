@@ -33,19 +33,6 @@ def trained(tmp_path_factory, hifigan):
     return run
 
 
-@pytest.fixture
-def refusal(capsys):
-    """The one line with which a command is refused."""
-
-    def refusal(*arguments):
-        capsys.readouterr()
-        assert gradtight(*arguments) == 2
-        (line,) = capsys.readouterr().err.splitlines()
-        return line
-
-    return refusal
-
-
 def validated(run):
     return {row["step"]: row["val/mel_l1"] for row in rows(run) if "val/mel_l1" in row}
 
@@ -229,7 +216,8 @@ def test_an_empty_folder_is_refused(tmp_path, refusal, recipe):
 
 
 def test_a_missing_extra_names_the_install_command(monkeypatch, refusal):
-    monkeypatch.delitem(sys.modules, "gradtight.recipes.hifigan.vocoder", raising=False)
+    for module in ("vocode", "audio"):
+        monkeypatch.delitem(sys.modules, f"gradtight.recipes.hifigan.{module}", raising=False)
     monkeypatch.setitem(sys.modules, "soundfile", None)
     assert 'pip install ".[recipes]"' in refusal("vocode", "run", "in.wav", "out.wav")
 

@@ -24,12 +24,15 @@ def add_to(commands: Any) -> None:
     recipes = parser.add_subparsers(title="recipes", metavar="RECIPE", required=True)
 
     add = _recipe(recipes, "hifigan", "a vocoder", "recordings", _run_hifigan)
-    add("--preset", choices=PRESETS, default="v1", help="the model; tiny suits a CPU (default: v1)")
+    add("--preset", choices=PRESETS, help="the model; tiny suits a CPU (default: that of --init-from, or v1)")
+    add("--config", type=path_argument, metavar="FILE", help="the official HiFi-GAN's config.json")
+    add("--mels", type=path_argument, metavar="FOLDER", help="an acoustic model's spectrograms of the recordings")
+    add("--ema", type=_decay, metavar="DECAY", help="make the result a moving average of the generator, such as 0.999")
     add(
         "--sample-rate",
         type=_number(int, SAMPLE_RATES[0], SAMPLE_RATES[-1]),
         metavar="HZ",
-        help="resample to this rate (default: 22050, or 8000 for tiny)",
+        help="resample to this rate (default: the model's)",
     )
     add(
         "--gradient-penalty",
@@ -81,7 +84,7 @@ def _recipe(
     add("--checkpoint-every", type=_STEPS, metavar="N", help="steps between checkpoints, besides the timer")
     add("--resume", action="store_true", help="go on from RUN's newest checkpoint, if there is one")
     add("--new-settings", action="store_true", help="let a resume go on with other data, rates or batches")
-    add("--init-from", type=path_argument, metavar="RUN", help="start from another run's weights")
+    add("--init-from", type=path_argument, metavar="MODEL", help="start from another run's weights, or published ones")
     add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
     add("--tensorboard", action="store_true", help="log to TensorBoard as well")
     own: Callable[..., object] = parser.add_argument_group("the model").add_argument
@@ -103,6 +106,12 @@ def _number(kind: Callable[[str], float], low: float, high: float) -> Callable[[
 _STEPS = _number(int, 1, _MOST_STEPS)
 
 
+def _decay(text: str) -> float:
+    if (decay := _number(float, 0, 1)(text)) == 1:
+        raise argparse.ArgumentTypeError("with a decay of 1 the average never moves")
+    return decay
+
+
 def _settings(options: argparse.Namespace) -> Settings:
     return Settings(**{field.name: getattr(options, field.name) for field in fields(Settings)})
 
@@ -114,7 +123,10 @@ def _run_hifigan(options: argparse.Namespace) -> int:
     train(
         _settings(options),
         options.preset,
+        config=options.config,
         sample_rate=options.sample_rate,
+        mels=options.mels,
+        ema=options.ema,
         gradient_penalty=options.gradient_penalty,
         val_list=options.val_list,
     )

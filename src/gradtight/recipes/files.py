@@ -30,7 +30,7 @@ def find(folder: Path) -> list[Path]:
             continue
         visited.add(place)
         if len(here.parts) - len(folder.parts) > DEEPEST:
-            raise GradtightError(f"--data {folder} has folders nested more than {DEEPEST} deep, which is the limit.")
+            raise GradtightError(f"{folder} has folders nested more than {DEEPEST} deep, which is the limit.")
         folders[:] = _visible(folders)
         if _holds_samples(here):
             names = [name for name in names if not SAMPLE_NAME.fullmatch(name)]

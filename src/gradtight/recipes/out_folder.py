@@ -47,6 +47,12 @@ def has_checkpoint(out: Path) -> bool:
     return bool(_manifests(out))
 
 
+def newest_step(out: Path) -> int:
+    """0 if there is no checkpoint."""
+    steps = (manifest.parent.name.removeprefix("step-") for manifest in _manifests(out))
+    return max((int(step) for step in steps if step.isdecimal()), default=0)
+
+
 def saved_config(out: Path) -> dict[str, Any] | None:
     """The `config` of the newest checkpoint that has a readable one. `fit` reports those that do not."""
     for manifest in _manifests(out):

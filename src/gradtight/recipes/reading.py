@@ -66,7 +66,7 @@ class Kind:
         if foreign := [path for path in others if path.suffix.lower() in self.foreign_suffixes]:
             raise UnusableFileError(
                 foreign[0],
-                f"there is no decoder for its format, and --data has {len(foreign):,} of such formats",
+                f"there is no decoder for its format, and the folder has {len(foreign):,} of such formats",
                 f"convert them to {self.convert_to} under the same names, or move them away",
             )
         named.update(path for path in others if self.signature.match(_beginning(path)))

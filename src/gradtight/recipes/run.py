@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -34,25 +34,36 @@ def fingerprint(paths: list[Path], checksums: list[int], folder: Path) -> dict[s
     names = [path.relative_to(folder).as_posix() for path in paths]
     return {
         "data": f"{len(names)} files (checksum of names {zlib.crc32(ascii(names).encode()):08x})",
-        "data_contents": f"checksum {zlib.crc32(ascii(checksums).encode()):08x}",
+        "data_contents": checksum_of(checksums),
     }
+
+
+def checksum_of(checksums: list[int]) -> str:
+    return f"checksum {zlib.crc32(ascii(checksums).encode()):08x}"
+
+
+def first_weights(settings: Settings) -> Path | None:
+    """`--init-from`, unless a checkpoint is about to replace its weights. It may be gone by then."""
+    return None if out_folder.has_checkpoint(settings.out) else settings.init_from
 
 
 class Run(gt.Callback):
     """Trains a generator and a discriminator, and keeps their weights and the curves up to date.
 
-    `model` is what it takes to build the networks again.
+    `model` is what it takes to build the networks again. With an `average`, that is saved as the generator.
     """
 
     def __init__(
-        self, settings: Settings, model: dict[str, Any], generator: nn.Module, discriminator: nn.Module
+        self,
+        settings: Settings,
+        model: dict[str, Any],
+        generator: nn.Module,
+        discriminator: nn.Module,
+        average: gt.EMA | None = None,
     ) -> None:
-        self.settings, self.model = settings, model
+        self.settings, self.model, self.average = settings, model, average
         self.networks = {"generator": generator, "discriminator": discriminator}
         self._saved_step: int | None = None
-        # A checkpoint replaces these weights, and the run that gave them may be gone by then.
-        if settings.init_from and not out_folder.has_checkpoint(settings.out):
-            self._initialise(weights.generator_of(settings.init_from))
 
     def fit(
         self,
@@ -63,8 +74,12 @@ class Run(gt.Callback):
         steps: int,
         validate_every: int,
         config: dict[str, Any],
+        optional: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
-        """`steps` and `validate_every` are the recipe's defaults. A resume must have the same `config`."""
+        """`steps` and `validate_every` are the recipe's defaults. A resume must have the same `config`.
+
+        `optional` is the part of that which a checkpoint leaves out where it is None.
+        """
         settings = self.settings
         if settings.microbatches > loader.share:
             raise gt.GradtightError(
@@ -82,7 +97,7 @@ class Run(gt.Callback):
             validate=validate,
             validate_every=settings.validate_every or validate_every,
             checkpoint_every=settings.checkpoint_every,
-            config=self._checked(self.model | common | config),
+            config=self._checked(self.model | common | config, optional or {}),
             new_settings=settings.new_settings,
             tensorboard=settings.tensorboard,
         )
@@ -98,14 +113,18 @@ class Run(gt.Callback):
         self._save(engine.step_count)
         self._draw_curves()
 
-    def _checked(self, config: dict[str, Any]) -> dict[str, Any]:
+    def _checked(self, config: dict[str, Any], optional: dict[str, Any]) -> dict[str, Any]:
         """The `config` for `fit`, which would refuse a change too, but not in the command line's words."""
         out = self.settings.out
+        config = config | {key: value for key, value in optional.items() if value is not None}
         saved = out_folder.saved_config(out)
         if saved is None:
             return config
+        before, after = dict.fromkeys(optional) | saved, optional | config
         changes = {
-            key: f"{key} was {saved[key]} and is now {now}" for key, now in config.items() if saved.get(key, now) != now
+            key: f"{key} was {before[key]} and is now {now}"
+            for key, now in after.items()
+            if before.get(key, now) != now
         }
         if "recipe" not in saved or changes.keys() & self.model.keys():
             listed = "; ".join(changes[key] for key in self.model if key in changes) or "it is from no recipe"
@@ -124,17 +143,10 @@ class Run(gt.Callback):
 
     def _save(self, step: int) -> None:
         if step != self._saved_step:
-            for name, network in self.networks.items():
-                weights.save(network, weights.path_of(self.settings.out, name), self.model)
+            with self.average.applied() if self.average else nullcontext():
+                for name, network in self.networks.items():
+                    weights.save(network, weights.path_of(self.settings.out, name), self.model)
         self._saved_step = step
 
     def _draw_curves(self) -> None:
         curves.draw(self.settings.out / "metrics.jsonl", self.settings.samples / "curves.png")
-
-    def _initialise(self, generator: Path) -> None:
-        weights.load(self.networks["generator"], generator, self.model)
-        discriminator = weights.path_of(generator.parent, "discriminator")
-        if discriminator.exists():
-            weights.load(self.networks["discriminator"], discriminator, self.model)
-        else:
-            say(f"There is no {discriminator}, so the discriminator starts afresh.")

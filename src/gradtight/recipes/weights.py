@@ -64,9 +64,13 @@ def is_ours(path: Path) -> bool:
         return False
 
 
-def _metadata(path: Path) -> dict[str, Any]:
+def check_size(path: Path) -> None:
     if path.stat().st_size > MOST_BYTES:
         raise GradtightError(f"{path} is past the limit of {MOST_BYTES // 10**9} GB, which no recipe's weights reach.")
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    check_size(path)
     try:
         with safe_open(path, "pt") as file:
             return dict(json.loads((file.metadata() or {})["gradtight"]))

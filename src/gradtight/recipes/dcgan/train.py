@@ -1,5 +1,8 @@
 """`gradtight train dcgan`."""
 
+from pathlib import Path
+from typing import Any
+
 from gradtight import GradtightError
 from gradtight.recipes import replicas, run, weights
 from gradtight.recipes.dcgan.data import Pictures
@@ -26,7 +29,8 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
         generator = Generator(size, channels, width).to(device)
         discriminator = Discriminator(size, channels, width).to(device)
         model = {"recipe": "dcgan", "image_size": size, "channels": channels, "width": width}
-        this_run = run.Run(settings, model, generator, discriminator)
+        if source := run.first_weights(settings):
+            _initialise(generator, discriminator, weights.generator_of(source), model)
         engine = build_engine(
             replicas.replicate(generator),
             replicas.replicate(discriminator),
@@ -37,7 +41,7 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
 
         kind = "colour" if channels == 3 else "grey"
         run.say(f"DCGAN on {device.type}: {len(pictures):,} {kind} images at {size} by {size}.")
-        this_run.fit(
+        run.Run(settings, model, generator, discriminator).fit(
             engine,
             loader,
             lambda: validate(generator, settings.sample(engine.step_count, "png")),
@@ -53,3 +57,11 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
         )
         run.say(f"The generator is {weights.path_of(settings.out, 'generator')}")
         run.say(f"Look at {settings.sample(engine.step_count, 'png')}")
+
+
+def _initialise(generator: Generator, discriminator: Discriminator, source: Path, model: dict[str, Any]) -> None:
+    weights.load(generator, source, model)
+    if (beside := weights.path_of(source.parent, "discriminator")).exists():
+        weights.load(discriminator, beside, model)
+    else:
+        run.say(f"There is no {beside}, so the discriminator starts afresh.")

@@ -1,13 +1,16 @@
-"""Reading any stretch of a recording, as mono at any rate, without loading the rest."""
+"""Reading any stretch of a recording, as mono at any rate, without loading the rest; and writing one."""
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import soundfile
 import soxr
 
+from gradtight.recipes.files import replacing
 from gradtight.recipes.hifigan.decoding import Samples, Sound, checked_frames, opened
 from gradtight.recipes.reading import BrokenFileError, Kind, checksum
 from gradtight.recipes.spool import Spool
@@ -34,6 +37,7 @@ _UNPACKED_FROM_S = 30
 # libsndfile lands on the wrong sample in a Vorbis file's last page: 255 packets of at most 2,048 in practice.
 _VORBIS_PAGE_FRAMES = 255 * 2048
 _SAMPLE_BYTES = 4
+_SOFTWARE = "gradtight"
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,3 +101,24 @@ def _seek_towards(sound: Sound, frame: int) -> int:
     last = sound.frames - _VORBIS_PAGE_FRAMES if sound.subtype == "VORBIS" else sound.frames
     frame = min(frame, last)
     return int(sound.seek(frame)) if frame > 0 else 0
+
+
+def write(path: Path, blocks: Iterable[Samples], rate: int) -> None:
+    """Mono in 16 bits, with gradtight's name in the file's tags."""
+    with (
+        replacing(path.resolve()) as partial,  # a link stays a link
+        partial.open("wb") as file,
+        soundfile.SoundFile(file, "w", rate, channels=1, format=path.suffix[1:]) as sound,
+    ):
+        sound.software = _SOFTWARE
+        for block in blocks:
+            sound.write(block)
+
+
+def is_ours(path: Path) -> bool:
+    """Whether `write` made the file."""
+    try:
+        with opened(path) as sound:
+            return bool(sound.software.partition(" ")[0] == _SOFTWARE)  # libsndfile adds its own name
+    except BrokenFileError:
+        return False

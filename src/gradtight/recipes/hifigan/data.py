@@ -32,8 +32,11 @@ class Segments:
     def __len__(self) -> int:
         return int(self._ends[-1])
 
+    def recording(self, index: int) -> Recording:
+        return self.recordings[int(self._ends.searchsorted(index, side="right"))]
+
     def draw(self, index: int, random: np.random.Generator) -> Example:
-        recording = self.recordings[self._ends.searchsorted(index, side="right")]
+        recording = self.recording(index)
         start = random.integers(max(0, recording.length - self.length), endpoint=True)
         return {"audio": recording.read(int(start), self.length)[None]}
 

@@ -8,8 +8,7 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 from gradtight.recipes.hifigan.convolutions import fastest
-from gradtight.recipes.hifigan.generator import SLOPE
-from gradtight.recipes.hifigan.presets import Preset
+from gradtight.recipes.hifigan.presets import SLOPE, Preset
 
 # One discriminator's view of some audio: the output of every layer, with the scores last.
 Maps = list[Tensor]

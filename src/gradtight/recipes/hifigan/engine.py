@@ -21,13 +21,16 @@ def build_engine(
     precision: Literal["32", "bf16", "fp16"] = "32",
     microbatches: int = 1,
 ) -> gt.Engine:
-    """An Engine for batches of `{"audio": (batch, 1, samples)}`. The networks may be wrapped in DDP."""
+    """An Engine for batches of `{"audio": (batch, 1, samples)}`. The networks may be wrapped in DDP.
+
+    A batch may bring the generator's input along, as `"mel": (batch, bands, frames)`.
+    """
     device = next(generator.parameters()).device
     input_mel, loss_mel = LogMel(preset).to(device), LogMel(preset, full_band=True).to(device)
     d, g = _updater("d", discriminators, preset), _updater("g", generator, preset)
 
     def generate(batch: Batch) -> Tensor:
-        fake: Tensor = generator(input_mel(batch["audio"]))
+        fake: Tensor = generator(batch["mel"] if "mel" in batch else input_mel(batch["audio"]))
         return fake
 
     def d_loss(batch: Batch, fake: Tensor) -> dict[str, Tensor]:
@@ -55,6 +58,6 @@ def build_engine(
 
 
 def _updater(name: str, network: nn.Module, preset: Preset) -> gt.Updater:
-    optimizer = torch.optim.AdamW(network.parameters(), preset.learning_rate, betas=(0.8, 0.99), fused=True)
-    decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+    optimizer = torch.optim.AdamW(network.parameters(), preset.learning_rate, betas=preset.betas, fused=True)
+    decay = torch.optim.lr_scheduler.ExponentialLR(optimizer, preset.decay)
     return gt.Updater(optimizer, name=name, scheduler=decay, scheduler_interval="epoch")

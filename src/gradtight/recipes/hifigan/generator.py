@@ -1,30 +1,61 @@
 """The generator: transposed convolutions up to the sample rate, each followed by residual branches."""
 
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import weight_norm
 
 from gradtight.recipes.hifigan.presets import ISTFT_HOP, ISTFT_SIZE, Preset
 
-SLOPE = 0.1
+_OUTER_KERNEL = 7
 
 
 class Generator(nn.Sequential):
     """Maps log-mel spectrograms (batch, bands, frames) to audio (batch, 1, frames * hop)."""
 
+    mean: Tensor
+    scale: Tensor
+
     def __init__(self, preset: Preset) -> None:
         channels = preset.channels
-        layers = [_convolution(preset.bands, channels, 7)]
-        for rate in preset.rates:
-            upsample = nn.ConvTranspose1d(channels, channels // 2, 2 * rate, rate, padding=rate // 2)
+        layers = [_convolution(preset.bands, channels, _OUTER_KERNEL)]
+        for rate, kernel in zip(preset.rates, preset.upsample_kernels, strict=True):
+            upsample = nn.ConvTranspose1d(channels, channels // 2, kernel, rate, padding=(kernel - rate) // 2)
             channels //= 2
-            layers += [nn.LeakyReLU(SLOPE), weight_norm(upsample), _Branches(channels, preset)]
+            layers += [nn.LeakyReLU(preset.slope), weight_norm(upsample), _Branches(channels, preset)]
         layers.append(nn.LeakyReLU(0.01))
         if preset.istft:
-            layers += [nn.ReflectionPad1d((1, 0)), _convolution(channels, ISTFT_SIZE + 2, 7), _InverseSTFT()]
+            layers += [
+                nn.ReflectionPad1d((1, 0)),
+                _convolution(channels, ISTFT_SIZE + 2, _OUTER_KERNEL),
+                _InverseSTFT(),
+            ]
         else:
-            layers += [_convolution(channels, 1, 7), nn.Tanh()]
+            layers += [_convolution(channels, 1, _OUTER_KERNEL), nn.Tanh()]
         super().__init__(*layers)
+        self.hop, self.normalised = preset.hop, preset.normalised
+        if preset.normalised:
+            self.register_buffer("mean", torch.zeros(preset.bands))
+            self.register_buffer("scale", torch.ones(preset.bands))
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.normalised:
+            input = (input - self.mean.unsqueeze(1)) / self.scale.unsqueeze(1)
+        audio: Tensor = super().forward(input)
+        # A kernel that is longer than its rate by an odd number leaves a few samples over at the end.
+        return audio[..., : input.shape[-1] * self.hop]
+
+
+def reach(preset: Preset) -> int:
+    """At least as many frames as the generator looks to either side."""
+    branches = zip(preset.kernels, preset.dilations, strict=True)
+    branch = max(kernel // 2 * (sum(dilations) + preset.paired * len(dilations)) for kernel, dilations in branches)
+    frames, samples_a_frame = float(_OUTER_KERNEL // 2), 1
+    for rate, kernel in zip(preset.rates, preset.upsample_kernels, strict=True):
+        samples_a_frame *= rate
+        frames += (kernel + branch) / samples_a_frame
+    return math.ceil(frames + (_OUTER_KERNEL + ISTFT_SIZE // ISTFT_HOP) / samples_a_frame)
 
 
 class _Branches(nn.ModuleList):
@@ -32,7 +63,7 @@ class _Branches(nn.ModuleList):
 
     def __init__(self, channels: int, preset: Preset) -> None:
         super().__init__(
-            nn.Sequential(*(_Residual(channels, kernel, dilation, preset.paired) for dilation in dilations))
+            nn.Sequential(*(_Residual(channels, kernel, dilation, preset) for dilation in dilations))
             for kernel, dilations in zip(preset.kernels, preset.dilations, strict=True)
         )
 
@@ -42,11 +73,11 @@ class _Branches(nn.ModuleList):
 
 
 class _Residual(nn.Module):
-    def __init__(self, channels: int, kernel: int, dilation: int, paired: bool) -> None:
+    def __init__(self, channels: int, kernel: int, dilation: int, preset: Preset) -> None:
         super().__init__()
-        self.layers = nn.Sequential(nn.LeakyReLU(SLOPE), _convolution(channels, channels, kernel, dilation))
-        if paired:
-            self.layers.extend([nn.LeakyReLU(SLOPE), _convolution(channels, channels, kernel)])
+        self.layers = nn.Sequential(nn.LeakyReLU(preset.slope), _convolution(channels, channels, kernel, dilation))
+        if preset.paired:
+            self.layers.extend([nn.LeakyReLU(preset.slope), _convolution(channels, channels, kernel)])
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.add(x, self.layers(x))

@@ -9,22 +9,23 @@ from torch import Tensor, nn
 import gradtight as gt
 from gradtight.recipes import replicas
 from gradtight.recipes.files import replacing
-from gradtight.recipes.hifigan.audio import Recording
+from gradtight.recipes.hifigan.audio import Recording, write
 from gradtight.recipes.hifigan.data import opening
-from gradtight.recipes.hifigan.decoding import Samples
 from gradtight.recipes.hifigan.mel import LogMel
-from gradtight.recipes.hifigan.vocoder import Vocoder, write
+from gradtight.recipes.hifigan.pairs import Pairs
+from gradtight.recipes.hifigan.vocoder import Vocoder
 from gradtight.recipes.reading import BrokenFileError
 from gradtight.recipes.settings import Settings
 
 
-def validate(vocoder: Vocoder, recordings: list[Recording], settings: Settings, step: int) -> dict[str, float]:
+def validate(
+    vocoder: Vocoder, recordings: list[Recording], given: Pairs, settings: Settings, step: int
+) -> dict[str, float]:
     """The mean over recordings of the loss's log-mel distance. The ranks share the work."""
     mel = LogMel(vocoder.preset, full_band=True).to(vocoder.device)
     sum_and_count = torch.zeros(1, 2, device=vocoder.device)
     for recording in recordings[replicas.rank() :: replicas.count()]:
-        real = vocoder.whole_frames(_opening(recording))
-        fake = vocoder(real)
+        real, fake = _real_and_fake(vocoder, recording, given)
         mels = mel(real)[0], mel(fake)[0]
         sum_and_count[0, 0] += nn.functional.l1_loss(*mels)
         sum_and_count[0, 1] += 1
@@ -36,10 +37,13 @@ def validate(vocoder: Vocoder, recordings: list[Recording], settings: Settings, 
     return {"mel_l1": float(total / count)}
 
 
-def _opening(recording: Recording) -> Samples:
+def _real_and_fake(vocoder: Vocoder, recording: Recording, given: Pairs) -> tuple[Tensor, Tensor]:
     """A mean over fewer recordings would look like progress, or like a setback."""
     try:
-        return opening(recording)
+        real = vocoder.whole_frames(opening(recording))
+        if given:
+            return real, vocoder.render(given[recording.path], 0, real.numel() // vocoder.preset.hop)
+        return real, vocoder(real)
     except BrokenFileError as error:
         raise gt.GradtightError(f"{error}, and validation needs it: restore it, and go on with --resume.") from None
 
