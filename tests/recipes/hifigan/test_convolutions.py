@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradtight.recipes.hifigan.convolutions import TiledConv1d, UnfoldedConv1d
+from gradtight.recipes.hifigan.convolutions import TiledConv1d, UnfoldedConv1d, same_weights
 
 
 def derivatives(layer, x):
@@ -44,3 +44,15 @@ def test_under_autocast_torch_does_the_work(kind):
     layer, x = kind(4, 4, 5, 1, 2), torch.randn(1, 4, 20)
     with torch.autocast("cpu", torch.bfloat16):
         assert torch.equal(layer(x), nn.functional.conv1d(x, layer.weight, layer.bias, 1, 2))
+
+
+def test_transformed_kernels_are_shared_within_a_block_and_not_after_it():
+    layer, x = TiledConv1d(4, 4, 5, 1, 2), torch.randn(2, 1, 4, 20)
+    for _ in range(2):
+        with same_weights(layer):
+            both = torch.cat([layer(x[0]), layer(x[1])])
+        expected = nn.functional.conv1d(x[:, 0], layer.weight, layer.bias, 1, 2)
+        torch.testing.assert_close(both, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (both, expected)))
+        with torch.no_grad():
+            layer.weight.neg_()

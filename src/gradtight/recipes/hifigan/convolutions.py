@@ -5,11 +5,14 @@ is an ordinary torch operation, so gradients of any order come from autograd.
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 # A larger share of the batch at once falls out of the processor's cache, and takes twice as long.
 _ELEMENTS_AT_ONCE = 1 << 20
@@ -47,6 +50,9 @@ class TiledConv1d(nn.Conv1d):
     summing over channels is one batched matrix product.
     """
 
+    keeps_kernels = False
+    kernels: Tensor | None = None
+
     def forward(self, input: Tensor) -> Tensor:
         if _best_left_to_torch(input):
             return super().forward(input)
@@ -54,7 +60,9 @@ class TiledConv1d(nn.Conv1d):
         # Longer tiles need fewer products, but make the transformed kernels larger.
         transforms = _toom_cook(taps, outputs=3) if taps <= 5 else _fourier(taps, outputs=16 if taps <= 16 else 32)
         transforms = _Transforms(*(matrix.to(input.dtype) for matrix in transforms))
-        kernels = self._transformed_kernels(transforms.kernel)
+        kernels = self._transformed_kernels(transforms.kernel) if self.kernels is None else self.kernels
+        if self.keeps_kernels:
+            self.kernels = kernels
         # Each part reads all the kernels, so a part is never smaller than they are.
         rows = math.ceil(max(_ELEMENTS_AT_ONCE, kernels.numel()) / input[0].numel())
         return torch.cat([self._convolve(part, kernels, transforms) for part in input.split(rows)])
@@ -81,6 +89,20 @@ class TiledConv1d(nn.Conv1d):
         output: Tensor = (products.view(points, -1).T @ transforms.output.T).view(self.out_channels, batch, -1)
         assert self.bias is not None
         return output[..., :length].transpose(0, 1) + self.bias.unsqueeze(1)
+
+
+@contextmanager
+def same_weights(network: nn.Module) -> Iterator[None]:
+    """Within the block the weights do not change, so each layer normalises and transforms them once."""
+    tiled = [layer for layer in network.modules() if isinstance(layer, TiledConv1d)]
+    try:
+        for layer in tiled:
+            layer.keeps_kernels = True
+        with parametrize.cached():
+            yield
+    finally:
+        for layer in tiled:
+            layer.keeps_kernels, layer.kernels = False, None
 
 
 class _Transforms(NamedTuple):

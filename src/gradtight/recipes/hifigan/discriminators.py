@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
-from gradtight.recipes.hifigan.convolutions import fastest
+from gradtight.recipes.hifigan.convolutions import fastest, same_weights
 from gradtight.recipes.hifigan.presets import SLOPE, Preset
 
 # One discriminator's view of some audio: the output of every layer, with the scores last.
@@ -58,7 +57,7 @@ class Discriminators(nn.Module):
         if joined:
             halves = [both.chunk(2) for both in one(torch.cat([real, fake]))]
             return [first for first, _ in halves], [second for _, second in halves]
-        with parametrize.cached():
+        with same_weights(one):
             return one(real), one(fake)
 
 
