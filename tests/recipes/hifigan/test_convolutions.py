@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradtight.recipes.hifigan.convolutions import TiledConv1d, UnfoldedConv1d, same_weights
+from gradtight.recipes.hifigan.convolutions import JoinedConv1d, TiledConv1d, UnfoldedConv1d, fastest, same_weights
 
 
 def derivatives(layer, x):
@@ -18,6 +18,7 @@ def derivatives(layer, x):
     ("kind", "kernel", "stride", "groups"),
     [
         (UnfoldedConv1d, 5, 3, 1),
+        (JoinedConv1d, 5, 3, 1),
         (TiledConv1d, 5, 1, 1),
         (TiledConv1d, 41, 1, 4),
         (TiledConv1d, 41, 2, 2),
@@ -39,7 +40,7 @@ def test_a_batch_too_large_for_the_cache_is_tiled_in_parts():
     torch.testing.assert_close(layer(x), nn.functional.conv1d(x, layer.weight, layer.bias, 2, 20))
 
 
-@pytest.mark.parametrize("kind", [TiledConv1d, UnfoldedConv1d])
+@pytest.mark.parametrize("kind", [JoinedConv1d, TiledConv1d, UnfoldedConv1d])
 def test_under_autocast_torch_does_the_work(kind):
     layer, x = kind(4, 4, 5, 1, 2), torch.randn(1, 4, 20)
     with torch.autocast("cpu", torch.bfloat16):
@@ -56,3 +57,9 @@ def test_transformed_kernels_are_shared_within_a_block_and_not_after_it():
         torch.testing.assert_close(*(torch.autograd.grad(y.sum(), layer.weight) for y in (both, expected)))
         with torch.no_grad():
             layer.weight.neg_()
+
+
+@pytest.mark.parametrize(("capability", "kind"), [("AVX512", JoinedConv1d), ("AVX2", UnfoldedConv1d)])
+def test_the_processors_capability_chooses_the_strided_layer(monkeypatch, capability, kind):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert fastest(512, 5, 3) is kind

@@ -22,9 +22,13 @@ def fastest(inputs: int, kernel: int, stride: int) -> type[nn.Conv1d]:
     """The class for a layer, as measured on the paper's sizes. In narrow layers rearranging costs too much."""
     if kernel > 5:
         return TiledConv1d if inputs >= 64 else nn.Conv1d
-    if inputs >= 512:
-        return TiledConv1d if stride == 1 else UnfoldedConv1d
-    return nn.Conv1d
+    if inputs < 512:
+        return nn.Conv1d
+    if stride == 1:
+        return TiledConv1d
+    # On one EPYC with AVX-512 the matrix product took 1.4 times as long as torch's convolution. The choice follows the
+    # capability and never a timing, so that a resumed run rounds as it did before.
+    return JoinedConv1d if torch.backends.cpu.get_cpu_capability() == "AVX512" else UnfoldedConv1d
 
 
 def _best_left_to_torch(input: Tensor) -> bool:
@@ -41,6 +45,19 @@ class UnfoldedConv1d(nn.Conv1d):
         (kernel,), (stride,) = self.kernel_size, self.stride
         windows = nn.functional.pad(input, (kernel // 2, kernel // 2)).unfold(2, kernel, stride)
         return nn.functional.linear(windows.transpose(1, 2).flatten(2), self.weight.flatten(1), self.bias).mT
+
+
+class JoinedConv1d(nn.Conv1d):
+    """Torch's own kernel on one long row, made of the batch's short ones with zeros between them."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if _best_left_to_torch(input):
+            return super().forward(input)
+        (batch, _, samples), (kernel,), (stride,) = input.shape, self.kernel_size, self.stride
+        spacing = math.ceil((samples + kernel // 2) / stride) * stride
+        row = nn.functional.pad(input.transpose(0, 1), (0, spacing - samples)).flatten(1)
+        output = super().forward(row.unsqueeze(0)).view(self.out_channels, batch, -1)
+        return output[..., : math.ceil(samples / stride)].transpose(0, 1)
 
 
 class TiledConv1d(nn.Conv1d):
