@@ -51,13 +51,3 @@ def test_folders_may_nest_up_to_the_limit(tmp_path):
     (deepest / "a").mkdir()
     with pytest.raises(gt.GradtightError, match="nested more than 100 deep"):
         files.find(tmp_path)
-
-
-def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(tmp_path):
-    path = tmp_path / "result"
-    path.write_text("old")
-    with pytest.raises(gt.GradtightError), files.replacing(path) as partial:
-        partial.write_text("half")
-        raise gt.GradtightError
-    assert path.read_text() == "old"
-    assert list(tmp_path.iterdir()) == [path]

@@ -17,7 +17,7 @@ def add_to(commands: Any) -> None:
 
 @plain_messages()
 def run(options: argparse.Namespace) -> int:
-    from gradtight.recipes.hifigan.export import export
+    from gradtight.recipes.hifigan.exchange.export import export
 
     print(*export(options.model, options.folder, options.format), sep="\n")
     return 0

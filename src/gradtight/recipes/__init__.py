@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from gradtight.recipes.hifigan.inference import LoadedVocoder
+    from gradtight.recipes.hifigan.exchange.inference import LoadedVocoder
 
 __all__ = ["load_vocoder"]
 
@@ -17,7 +17,7 @@ def load_vocoder(model: str | os.PathLike[str]) -> "LoadedVocoder":
     Transformers' `SpeechT5HifiGan`. The module's `sample_rate`, `hop` and `bands` say what it takes and gives.
     """
     # Imported late, because the command line lists the presets of this package without loading torch.
-    from gradtight.recipes.hifigan import stored
-    from gradtight.recipes.hifigan.inference import LoadedVocoder
+    from gradtight.recipes.hifigan.exchange import stored
+    from gradtight.recipes.hifigan.exchange.inference import LoadedVocoder
 
     return LoadedVocoder(stored.find(Path(model).expanduser()))

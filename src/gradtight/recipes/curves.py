@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from gradtight.recipes.files import replacing
+from gradtight.atomic import replacing
 
 
 def draw(metrics: Path, picture: Path) -> None:

@@ -1,10 +1,8 @@
-"""Finding the files in a folder as people have it, and writing files whole."""
+"""Finding the files in a folder as people have it."""
 
 import errno
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from gradtight import GradtightError
@@ -39,18 +37,6 @@ def find(folder: Path) -> list[Path]:
         if not path.suffix:
             _check_link(path)
     return found
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A place to write, which becomes `path` only when the writing is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".gradtight-partial-{path.name}")
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _visible(names: list[str]) -> list[str]:

@@ -9,7 +9,7 @@ from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from gradtight import GradtightError
-from gradtight.recipes.files import replacing
+from gradtight.atomic import replacing
 
 FORMAT = 1
 MOST_BYTES = 4 * 10**9  # the widest DCGAN takes 2.9 GB

@@ -13,8 +13,8 @@ from transformers import SpeechT5FeatureExtractor, SpeechT5HifiGan, audio_utils
 
 from gradtight import GradtightError, GradtightWarning
 from gradtight.recipes import load_vocoder, weights
-from gradtight.recipes.hifigan import layouts
 from gradtight.recipes.hifigan.discriminators import Discriminators
+from gradtight.recipes.hifigan.exchange import layouts
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.presets import PRESETS
 from tests.recipes.folders import contents, cut_short, gradtight, tone, write_sound

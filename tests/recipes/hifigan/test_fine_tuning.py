@@ -10,7 +10,8 @@ import soundfile
 import torch
 
 from gradtight.recipes import load_vocoder
-from gradtight.recipes.hifigan import choice, configs, data, pairs
+from gradtight.recipes.hifigan import data
+from gradtight.recipes.hifigan.exchange import choice, configs, pairs
 from gradtight.recipes.hifigan.mel import LogMel, whole_frames
 from gradtight.recipes.hifigan.presets import PRESETS
 from tests.recipes.folders import gradtight, recordings, rows, write_sound

@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
+from gradtight.atomic import replacing
 from gradtight.recipes import replicas
 from gradtight.recipes.dcgan.models import NOISE_SIZE
-from gradtight.recipes.files import replacing
 
 _ROWS = 8
 _SMALLEST_SHEET = 512

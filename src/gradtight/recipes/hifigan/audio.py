@@ -10,7 +10,7 @@ import numpy as np
 import soundfile
 import soxr
 
-from gradtight.recipes.files import replacing
+from gradtight.atomic import replacing
 from gradtight.recipes.hifigan.decoding import Samples, Sound, checked_frames, opened
 from gradtight.recipes.reading import BrokenFileError, Kind, checksum
 from gradtight.recipes.spool import Spool
@@ -106,7 +106,7 @@ def _seek_towards(sound: Sound, frame: int) -> int:
 def write(path: Path, blocks: Iterable[Samples], rate: int) -> None:
     """Mono in 16 bits, with gradtight's name in the file's tags."""
     with (
-        replacing(path.resolve()) as partial,  # a link stays a link
+        replacing(path) as partial,
         partial.open("wb") as file,
         soundfile.SoundFile(file, "w", rate, channels=1, format=path.suffix[1:]) as sound,
     ):

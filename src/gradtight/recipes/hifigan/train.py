@@ -7,10 +7,11 @@ from typing import Any
 
 import gradtight as gt
 from gradtight.recipes import out_folder, run, weights
-from gradtight.recipes.hifigan import choice, configs, data, pairs, stored
+from gradtight.recipes.hifigan import data
 from gradtight.recipes.hifigan.audio import Recording
 from gradtight.recipes.hifigan.discriminators import Discriminators
 from gradtight.recipes.hifigan.engine import build_engine
+from gradtight.recipes.hifigan.exchange import choice, configs, pairs, stored
 from gradtight.recipes.hifigan.presets import PRESETS, Preset
 from gradtight.recipes.hifigan.validation import validate
 from gradtight.recipes.hifigan.vocoder import Vocoder

@@ -7,12 +7,12 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 import gradtight as gt
+from gradtight.atomic import replacing
 from gradtight.recipes import replicas
-from gradtight.recipes.files import replacing
 from gradtight.recipes.hifigan.audio import Recording, write
 from gradtight.recipes.hifigan.data import opening
+from gradtight.recipes.hifigan.exchange.pairs import Pairs
 from gradtight.recipes.hifigan.mel import LogMel
-from gradtight.recipes.hifigan.pairs import Pairs
 from gradtight.recipes.hifigan.vocoder import Vocoder
 from gradtight.recipes.reading import BrokenFileError
 from gradtight.recipes.settings import Settings

@@ -9,11 +9,11 @@ from tqdm import tqdm
 
 from gradtight import GradtightError, GradtightWarning
 from gradtight.recipes import files, reading, replicas
-from gradtight.recipes.hifigan import choice, configs, stored
 from gradtight.recipes.hifigan.audio import SOUND, Recording, is_ours, write
 from gradtight.recipes.hifigan.decoding import Samples
+from gradtight.recipes.hifigan.exchange import choice, configs, stored
+from gradtight.recipes.hifigan.exchange.spectrograms import Spectrogram, is_spectrogram
 from gradtight.recipes.hifigan.presets import Preset
-from gradtight.recipes.hifigan.spectrograms import Spectrogram, is_spectrogram
 from gradtight.recipes.hifigan.vocoder import Vocoder
 from gradtight.recipes.spool import Spool
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from gradtight.recipes.hifigan.audio import Recording
 from gradtight.recipes.hifigan.decoding import Samples
+from gradtight.recipes.hifigan.exchange.spectrograms import Spectrogram
 from gradtight.recipes.hifigan.generator import Generator, reach
 from gradtight.recipes.hifigan.mel import LogMel, whole_frames
 from gradtight.recipes.hifigan.presets import Preset
-from gradtight.recipes.hifigan.spectrograms import Spectrogram
 
 _BLOCK_FRAMES = 1024
 

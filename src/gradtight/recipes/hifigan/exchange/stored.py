@@ -14,9 +14,9 @@ from torch import Tensor
 
 from gradtight import GradtightError
 from gradtight.recipes import weights
-from gradtight.recipes.hifigan import configs, layouts
-from gradtight.recipes.hifigan.configs import Config
 from gradtight.recipes.hifigan.discriminators import Discriminators
+from gradtight.recipes.hifigan.exchange import configs, layouts
+from gradtight.recipes.hifigan.exchange.configs import Config
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.presets import PRESETS, Preset
 

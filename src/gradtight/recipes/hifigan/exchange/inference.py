@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from gradtight import GradtightError
+from gradtight.recipes.hifigan.exchange.stored import Stored
 from gradtight.recipes.hifigan.mel import shape_fault
-from gradtight.recipes.hifigan.stored import Stored
 
 
 class LoadedVocoder(nn.Module):

@@ -4,8 +4,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradtight import GradtightError
-from gradtight.recipes.hifigan import configs
-from gradtight.recipes.hifigan.configs import Config
+from gradtight.recipes.hifigan.exchange import configs
+from gradtight.recipes.hifigan.exchange.configs import Config
 from gradtight.recipes.hifigan.presets import PRESETS, Preset
 
 

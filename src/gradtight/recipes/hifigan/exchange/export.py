@@ -12,9 +12,9 @@ import safetensors.torch
 import torch
 
 from gradtight import GradtightError
+from gradtight.atomic import replacing
 from gradtight.recipes import out_folder
-from gradtight.recipes.files import replacing
-from gradtight.recipes.hifigan import configs, layouts, stored
+from gradtight.recipes.hifigan.exchange import configs, layouts, stored
 from gradtight.recipes.hifigan.presets import SLOPE, Preset
 
 FORMAT = 1  # of the entry `gradtight` in config.json

@@ -11,9 +11,9 @@ from gradtight import GradtightError
 from gradtight.recipes import files, reading
 from gradtight.recipes.hifigan.audio import Recording
 from gradtight.recipes.hifigan.data import Segments, opening
+from gradtight.recipes.hifigan.exchange.spectrograms import Spectrogram, is_spectrogram
 from gradtight.recipes.hifigan.mel import LogMel, whole_frames
 from gradtight.recipes.hifigan.presets import Preset
-from gradtight.recipes.hifigan.spectrograms import Spectrogram, is_spectrogram
 from gradtight.recipes.loader import Example
 
 Pairs = dict[Path, Spectrogram]  # by the recording's path
