@@ -13,6 +13,8 @@ DEEPEST = 100
 SAMPLE_NAME = re.compile(r"step-\d{7,}\.(png|wav)|real\.wav|curves\.png")
 # File systems keep these at the top of a disk, closed to users.
 _SYSTEM_FOLDERS = ("lost+found", "System Volume Information", "$RECYCLE.BIN")
+# What macOS leaves in place of a file that it has moved to iCloud.
+_PLACEHOLDER = re.compile(r"\.(.+)\.icloud")
 
 
 def find(folder: Path) -> list[Path]:
@@ -30,6 +32,8 @@ def find(folder: Path) -> list[Path]:
         if len(here.parts) - len(folder.parts) > DEEPEST:
             raise GradtightError(f"{folder} has folders nested more than {DEEPEST} deep, which is the limit.")
         folders[:] = _visible(folders)
+        # Listed by their own names, such files count as missing and not as hidden.
+        names = list({*names, *(match[1] for match in map(_PLACEHOLDER.fullmatch, names) if match)})
         if _holds_samples(here):
             names = [name for name in names if not SAMPLE_NAME.fullmatch(name)]
         found += [here / name for name in _visible(names)]
@@ -37,6 +41,10 @@ def find(folder: Path) -> list[Path]:
         if not path.suffix:
             _check_link(path)
     return found
+
+
+def is_in_icloud(path: Path) -> bool:
+    return os.path.lexists(path.parent / f".{path.name}.icloud")
 
 
 def _visible(names: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from typing import TypeVar
 from tqdm import tqdm
 
 from gradtight import GradtightError, GradtightWarning
-from gradtight.recipes import replicas
+from gradtight.recipes import files, replicas
 
 T = TypeVar("T")
 
@@ -21,6 +21,7 @@ THREADS = 4
 _FILES_AT_ONCE = 256  # the pool holds a future for each file that it is given
 _CHUNK = 1 << 20
 _SIGNATURE_BYTES = 16
+_COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".z", ".lz4", ".zip", ".7z")
 
 # Collections of any age have the odd broken file. More than that has a cause, such as an unfinished download.
 _FEW_FILES = 5
@@ -56,6 +57,7 @@ class Kind:
     suffixes: frozenset[str]
     signature: re.Pattern[bytes]  # how such a file begins, for those with another suffix or none
     foreign_suffixes: frozenset[str]  # of this kind, but the library has no decoder
+    foreign_signature: re.Pattern[bytes]
     convert_to: str
 
     def among(self, paths: list[Path]) -> list[Path]:
@@ -63,14 +65,29 @@ class Kind:
         # `a.m4a` beside `a.wav` has been converted, and `a.wav.bak` is a backup.
         covered = named | {path.with_suffix("") for path in named}
         others = [path for path in paths if path not in named and not {_bare(path), path.with_suffix("")} & covered]
-        if foreign := [path for path in others if path.suffix.lower() in self.foreign_suffixes]:
+        if packed := [path for path in others if self._is_compressed(path)]:
+            raise UnusableFileError(
+                packed[0],
+                f"it is compressed, and the folder has {len(packed):,} such files",
+                "unpack them, or move them away",
+            )
+        beginnings = {path: _beginning(path) for path in others}
+        if foreign := [path for path in others if self._is_foreign(path, beginnings[path])]:
             raise UnusableFileError(
                 foreign[0],
                 f"there is no decoder for its format, and the folder has {len(foreign):,} of such formats",
                 f"convert them to {self.convert_to} under the same names, or move them away",
             )
-        named.update(path for path in others if self.signature.match(_beginning(path)))
+        named.update(path for path in others if self.signature.match(beginnings[path]))
         return [path for path in paths if path in named]
+
+    def _is_compressed(self, path: Path) -> bool:
+        """As `a.wav.gz` is."""
+        inner = path.with_suffix("").suffix.lower()
+        return path.suffix.lower() in _COMPRESSED_SUFFIXES and inner in self.suffixes
+
+    def _is_foreign(self, path: Path, beginning: bytes) -> bool:
+        return path.suffix.lower() in self.foreign_suffixes or bool(self.foreign_signature.match(beginning))
 
 
 def readable(paths: list[Path], read: Callable[[Path], T]) -> tuple[list[T], list[BrokenFileError]]:
@@ -118,7 +135,8 @@ def check_is_file(path: Path) -> None:
     try:
         mode = path.stat().st_mode
     except OSError as error:
-        raise BrokenFileError(path, error.strerror) from None
+        reason = "it is in iCloud, and not downloaded" if files.is_in_icloud(path) else error.strerror
+        raise BrokenFileError(path, reason) from None
     if not stat.S_ISREG(mode):
         raise BrokenFileError(path, "it is not a regular file")
 

@@ -186,3 +186,10 @@ def test_an_idx_file_is_never_in_memory_whole(tmp_path):
 def test_the_bundled_sample_is_whole():
     source = Pictures(Path(__file__).parents[3] / "examples/fashion-mnist")
     assert (len(source), source.size, source.channels) == (2300, 32, 1)
+
+
+@pytest.mark.parametrize(("name", "message"), [("photo", "no decoder"), ("photo.ppm.gz", "it is compressed")])
+def test_images_that_are_out_of_reach_are_not_passed_over(tmp_path, name, message):
+    (pictures(tmp_path) / name).write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(gt.GradtightError, match=message):
+        Pictures(tmp_path)

@@ -85,6 +85,32 @@ def test_sound_is_found_in_any_format_and_under_any_name_and_copies_count_once(t
         split(tmp_path)
 
 
+def test_an_mp3_of_the_same_name_and_length_is_a_copy_only_if_it_has_the_same_sound(tmp_path):
+    noise = np.convolve(np.random.default_rng(0).normal(0, 0.03, 8000), np.ones(8))
+    for name, mp3 in (("late", np.pad(noise, (700, 0))), ("other", noise[::-1])):
+        write_sound(tmp_path / f"{name}.wav", noise)
+        write_sound(tmp_path / f"{name}.mp3", mp3)
+    assert set.union(*split(tmp_path)) == {"late.wav", "other.wav", "other.mp3"}
+
+
+@pytest.mark.parametrize(
+    ("name", "beginning", "message"),
+    [
+        ("z{}.wav.gz", b"\x1f\x8b", "it is compressed"),
+        (".z{}.wav.icloud", b"bplist00", "in iCloud"),
+        ("z{}", b"\0\0\0\x20ftypM4A ", "no decoder"),
+    ],
+)
+def test_recordings_that_are_out_of_reach_are_not_passed_over(tmp_path, name, beginning, message):
+    (recordings(tmp_path, 3) / "0.wav.gz").touch()
+    (tmp_path / ".notes.txt.icloud").touch()
+    assert len(set.union(*split(tmp_path))) == 3
+    for index in range(4):
+        (tmp_path / name.format(index)).write_bytes(beginning)
+    with pytest.raises(gt.GradtightError, match=message):
+        split(tmp_path)
+
+
 def test_a_broken_recording_that_is_much_of_the_sound_is_not_skipped(tmp_path):
     cut_short(write_sound(recordings(tmp_path, 20) / "book.wav", np.zeros(1_000_000)))
     with pytest.raises(gt.GradtightError, match=r"1 of 21 files, 89% of the bytes.*book\.wav"):

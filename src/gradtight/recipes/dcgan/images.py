@@ -26,6 +26,7 @@ IMAGES = Kind(
         {".heic", ".heif", ".hif", ".jxl", ".jxr", ".exr", ".hdr", ".dcm", ".dicom", ".fits", ".nii"}
         | {".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".pef", ".srw"}  # from cameras
     ),
+    foreign_signature=re.compile(rb"....ftyp(hei[cxms]|hev[cx]|crx )|....JXL \r\n|v/1\1|#\?RADIANCE", re.S),
     convert_to="PNG or JPEG",
 )
 

@@ -28,6 +28,7 @@ SOUND = Kind(
         | {".ac3", ".dts", ".dsf", ".mka", ".weba", ".webm", ".mp4", ".alac", ".ra"}
         | {".pcm", ".raw", ".gsm", ".g722", ".g729", ".ulaw", ".alaw", ".sln", ".vox"}  # no header gives their rate
     ),
+    foreign_signature=re.compile(rb"....ftyp(M4[AB] |3gp)|#!AMR|wvpk|ajkg|TTA1", re.S),
     convert_to="WAV or FLAC",
 )
 

@@ -20,6 +20,8 @@ STRETCH_S = 10
 _HELD_OUT_ONE_IN = 20
 _HELD_OUT_AT_MOST = 16
 _MP3_PADDING_S = 0.25  # encoders and decoders differ in the silence that they add or drop
+# An MP3 correlates with its source at 0.9 or more, and two takes of one sentence at far less than this.
+_SAME_SOUND_FROM = 0.7
 
 
 class Segments:
@@ -74,14 +76,26 @@ def opening(recording: Recording) -> Samples:
 
 
 def _converted_mp3s(recordings: list[Recording]) -> set[Path]:
-    """`a.mp3` beside an `a.wav` of its length is the same recording, which must not train while the other validates."""
+    """`a.mp3` beside an `a.wav` of its sound is the same recording, which must not train while the other validates."""
     mp3s = {one.path.with_suffix(""): one for one in recordings if one.path.suffix.lower() == ".mp3"}
     copies = set()
     for one in recordings:
         mp3 = mp3s.get(one.path.with_suffix(""), one)
-        if mp3 is not one and abs(mp3.length - one.length) < _MP3_PADDING_S * one.rate:
+        if mp3 is not one and _sound_alike(mp3, one):
             copies.add(mp3.path)
     return copies
+
+
+def _sound_alike(a: Recording, b: Recording) -> bool:
+    """Whether they are as long, and their openings match at some shift."""
+    if abs(a.length - b.length) >= _MP3_PADDING_S * a.rate:
+        return False
+    first, second = opening(a), opening(b)
+    if max(np.abs(first).max(), np.abs(second).max()) <= SILENT_BELOW:
+        return True
+    size = 1 << (len(first) + len(second)).bit_length()
+    correlation = np.fft.irfft(np.fft.rfft(first, size) * np.fft.rfft(second, size).conj())
+    return bool(correlation.max() > _SAME_SOUND_FROM * np.linalg.norm(first) * np.linalg.norm(second))
 
 
 def _choose(recordings: list[Recording], folder: Path) -> set[Path]:
