@@ -190,6 +190,8 @@ def test_the_bundled_sample_is_whole():
 
 @pytest.mark.parametrize(("name", "message"), [("photo", "no decoder"), ("photo.ppm.gz", "it is compressed")])
 def test_images_that_are_out_of_reach_are_not_passed_over(tmp_path, name, message):
-    (pictures(tmp_path) / name).write_bytes(b"\0\0\0\x18ftypheic")
+    (pictures(tmp_path) / ".labels.csv.icloud").touch()
+    assert len(Pictures(tmp_path)) == 6
+    (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
     with pytest.raises(gt.GradtightError, match=message):
         Pictures(tmp_path)

@@ -143,6 +143,21 @@ def test_mels_that_do_not_fit_are_refused(train, tmp_path, refusal, change, mess
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.parametrize(("shift", "message"), [(3, "3 frames behind"), (-2, "2 frames ahead of")])
+def test_mels_of_the_right_length_that_are_shifted_are_refused(train, tmp_path, refusal, shift, message):
+    for index in range(3):
+        random = np.random.default_rng(index)
+        write_sound(tmp_path / f"data/{index}.wav", random.normal(0, 0.2, 6400) * random.random(20).repeat(320) ** 2)
+    mels = write_mels(tmp_path / "mels", tmp_path / "data", TINY, lambda mel: np.roll(mel, shift, 2) / np.log(10))
+    assert message in refusal(*train, "--preset", "tiny", "--mels", mels, "--out", tmp_path / "run")
+
+
+@pytest.mark.parametrize(("changes", "kind"), [({}, "speecht5"), ({"fmin": 0}, "hifigan")])
+def test_a_config_of_speecht5s_bands_keeps_its_kind_of_spectrogram(tmp_path, changes, kind):
+    start = replace(choice.choose(None, write_config(tmp_path / "a.json"), None, None, None)[1], mel="speecht5")
+    assert choice.choose(None, write_config(tmp_path / "b.json", **changes), None, start, None)[1].mel == kind
+
+
 def test_two_recordings_of_one_name_do_not_share_a_spectrogram(train, tmp_path, refusal):
     mels = write_mels(tmp_path / "mels", tmp_path / "data", TINY)
     recordings(tmp_path / "data/other", 1)

@@ -46,6 +46,7 @@ def train(
         if mels:
             given = pairs.match(training + validation, settings.data, mels, sizes)
             segments = pairs.PairedSegments(training, sizes.whole_segment, given, sizes.hop)
+            pairs.check_not_shifted(given, validation, sizes)
             sizes = _for_spectrograms(sizes, given, validation)
         loader = Loader(segments, settings.batch_size or sizes.batch_size, settings.seed)
 
@@ -75,8 +76,8 @@ def train(
             f"HiFi-GAN {model['preset']} at {sizes.sample_rate} Hz on {device.type}: "
             f"{len(training):,} recordings to train on, {len(validation):,} to validate on."
         )
-        if sizes.mel == "speecht5" and not mels:
-            run.say("The spectrograms are computed as SpeechT5's feature extractor does.")
+        if source and not mels:
+            _tell_of_spectrograms(source.preset, sizes)
         run.Run(settings, model, vocoder.generator, discriminators, average).fit(
             engine,
             loader,
@@ -102,6 +103,13 @@ def _start(settings: Settings, source: stored.Stored | None) -> tuple[Preset | N
         return None, None
     base, sizes = configs.from_description(saved, settings.out)
     return sizes, base
+
+
+def _tell_of_spectrograms(before: Preset, now: Preset) -> None:
+    if now.mel == "speecht5":
+        run.say("The spectrograms are computed as SpeechT5's feature extractor does.")
+    if before.mel != "unknown" and configs.mel_keys(before) != configs.mel_keys(now):
+        run.say("The options give other spectrograms than --init-from took, so its acoustic model will no longer fit.")
 
 
 def _for_spectrograms(sizes: Preset, given: pairs.Pairs, validation: list[Recording]) -> Preset:

@@ -23,6 +23,10 @@ def choose(
         if start:  # the official config has no place for these
             model = replace(model, slope=start.slope, normalised=start.normalised)
             _check_fit(model, start, f"--config {config}")
+            # Nor for SpeechT5's logarithm and centring, which a config of its bands is taken to keep.
+            has_its_bands = (model.low_hz, model.top_hz) == (start.low_hz, start.top_hz)
+            if start.mel == "speecht5" and has_its_bands and "mel_kind" not in file.keys:
+                model = replace(model, mel="speecht5")
     # `tiny` lends its narrow discriminators to any generator. The other presets differ in nothing but the generator.
     if name not in (None, "tiny"):
         _check_fit(PRESETS[name], replace(model, slope=PRESETS[name].slope, normalised=False), f"--preset {name}")

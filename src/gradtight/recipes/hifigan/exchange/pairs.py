@@ -2,10 +2,12 @@
 
 import unicodedata
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from gradtight import GradtightError
 from gradtight.recipes import files, reading
@@ -23,6 +25,9 @@ _SLACK_FRAMES = 2
 # In mean distance of log-mels. Predictions are off by a fraction of 1. Another base of the logarithm, decibels or
 # a normalisation put speech, which lies near -5, off by 2 or more.
 _OTHER_KIND_FROM = 1.5
+_LONGEST_SHIFT = 32  # frames, which is more than a syllable
+# Where even the best shift correlates less, the best is a matter of chance.
+_RELATED_FROM = 0.5
 
 
 class PairedSegments(Segments):
@@ -69,12 +74,39 @@ def match(recordings: list[Recording], data: Path, mels: Path, preset: Preset) -
 
 def are_of_another_kind(pairs: Pairs, recordings: list[Recording], preset: Preset) -> bool:
     """Whether a generator that learns these could not be given the spectrogram that `preset` computes."""
-    mel, distances = LogMel(preset), []
-    for recording in recordings:
-        computed = mel(whole_frames(opening(recording), preset))[0]
-        given = torch.from_numpy(pairs[recording.path].read(0, computed.shape[1]))
-        distances.append(float((computed - given).abs().mean()))
+    distances = [float((own - given).abs().mean()) for own, given in _side_by_side(pairs, recordings, preset)]
     return bool(np.mean(distances) > _OTHER_KIND_FROM)
+
+
+def check_not_shifted(pairs: Pairs, recordings: list[Recording], preset: Preset) -> None:
+    """Spectrograms of any kind rise and fall with the recording's own, so a shift shows in their correlation."""
+    shifts = range(-_LONGEST_SHIFT, _LONGEST_SHIFT + 1)
+    total = torch.zeros(len(shifts))
+    for both in _side_by_side(pairs, recordings, preset):
+        own, given = map(_changes, both)
+        total += nn.functional.conv1d(given, own.unsqueeze(0), padding=_LONGEST_SHIFT)[0]
+    correlation = dict(zip(shifts, (total / len(recordings)).tolist(), strict=True))
+    best = max(shifts, key=correlation.__getitem__)
+    if abs(best) >= _SLACK_FRAMES and correlation[best] > _RELATED_FROM:
+        raise GradtightError(
+            f"the spectrograms of --mels, such as {pairs[recordings[0].path].path}, are {abs(best)} frames "
+            f"{'behind' if best > 0 else 'ahead of'} their recordings, so they do not line up: "
+            "make them with teacher forcing, and with windows centred on their frames."
+        )
+
+
+def _changes(spectrogram: Tensor) -> Tensor:
+    """Without each band's level, and of length 1."""
+    centred = spectrogram - spectrogram.mean(dim=1, keepdim=True)
+    return nn.functional.normalize(centred.flatten(), dim=0).view_as(centred)
+
+
+def _side_by_side(pairs: Pairs, recordings: list[Recording], preset: Preset) -> Iterator[tuple[Tensor, Tensor]]:
+    """For each recording's opening, the spectrogram that `preset` computes and the given one."""
+    mel = LogMel(preset)
+    for recording in recordings:
+        own = mel(whole_frames(opening(recording), preset))[0]
+        yield own, torch.from_numpy(pairs[recording.path].read(0, own.shape[1]))
 
 
 def _check_length(recording: Recording, spectrogram: Spectrogram, hop: int) -> None:
