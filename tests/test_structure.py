@@ -25,6 +25,7 @@ PYTHONS_OWN = {
 ADAPTERS = {
     "launch/exits.py": {"_bootstrap", "_target"},  # multiprocessing runs no exit hook in a child
     "launch/threads.py": {"_invoke_excepthook"},  # threading's, whoever owns the public hook
+    "recipes/hifigan/exchange/layouts.py": {"_u", "_v"},  # keys of spectral norm in a state dict, which files hold
     "training/updater/adapters.py": {
         *("_FabricOptimizer", "_optimizer", "_strategy", "_in_fabric_backward", "_trainer"),  # Lightning's precision
     },
