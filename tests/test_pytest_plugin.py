@@ -126,3 +126,12 @@ def test_it():
 """
     result = run_pytest(tmp_path, source)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_baseline_covers_only_the_tests_that_it_was_written_from(tmp_path):
+    source = SUITE.partition("@pytest.fixture")[0] + "def test_old(): train(clear=False)\n"
+    assert run_pytest(tmp_path, source, "--gradtight", "--gradtight-json=known.json").returncode == 1
+    source = f"\n\n{source}def test_new(): train(clear=False)\n"
+    output = run_pytest(tmp_path, source, "--gradtight", "--gradtight-baseline=known.json").stdout
+    assert re.findall(r"::test_(\w+) ([A-Z]+) ", output) == [("old", "PASSED"), ("new", "FAILED")]
+    assert "test_it.py::test_old: known[stale-grad]" in output

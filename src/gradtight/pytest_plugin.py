@@ -7,8 +7,13 @@ import pytest
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.getgroup("gradtight").addoption(
+    group = parser.getgroup("gradtight")
+    group.addoption(
         "--gradtight", action="store_true", help="audit each test, and fail those with gradient errors or warnings"
+    )
+    group.addoption("--gradtight-json", metavar="PATH", help="with --gradtight, write all tests' findings as JSON")
+    group.addoption(
+        "--gradtight-baseline", metavar="REPORT", help="an earlier --gradtight-json report, whose findings fail nothing"
     )
 
 
@@ -19,4 +24,6 @@ def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("gradtight"):
         from gradtight.in_process.pytest_audits import Audits
 
-        config.pluginmanager.register(Audits(config.rootpath), "gradtight-audits")
+        config.pluginmanager.register(Audits(config), "gradtight-audits")
+    elif config.getoption("gradtight_json"):
+        raise pytest.UsageError("--gradtight-json needs --gradtight")

@@ -65,3 +65,27 @@ def test_settings_past_a_limit_are_refused(tmp_path, text):
     (tmp_path / "pyproject.toml").write_text(text)
     with pytest.raises(GradtightError, match="than the limit of"):
         Silencing.find(tmp_path)
+
+
+FIT, BACKWARD, STEP = (9, "caller"), (3, "backward"), (4, "step")
+
+
+@pytest.mark.parametrize(
+    ("line", "comment", "first", "second", "rules"),
+    [
+        (9, "ignore", [BACKWARD, FIT], [STEP, FIT], ["leak", "clip"]),
+        (9, "ignore", [FIT], [FIT], ["leak", "clip"]),
+        (9, "ignore[leak]", [BACKWARD, FIT], [STEP, FIT], ["clip"]),
+        (9, "ignore[leak, clip]", [FIT], [FIT], []),
+        (3, "ignore", [BACKWARD, STEP], [STEP, BACKWARD], ["clip"]),
+        (3, "ignore", [BACKWARD], [BACKWARD], []),
+    ],
+)
+def test_a_comment_spares_a_finding_that_merely_shows_its_line(tmp_path, line, comment, first, second, rules):
+    def finding(rule, lines):
+        places = [Location("a.py", n, role, source=f"# gradtight: {comment}" * (n == line)) for n, role in lines]
+        return Finding(rule, "error", "", "", places)
+
+    report = Report(steps=1, findings=[finding("leak", first), finding("clip", second)])
+    Silencing.find(tmp_path).apply(report)
+    assert [finding.rule for finding in report.findings] == rules

@@ -1,4 +1,7 @@
 import json
+import os
+import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -80,3 +83,71 @@ def test_an_errors_message_stays_out_of_the_report(tmp_path):
     status, report = audit(tmp_path, tmp_path / "train.py", "--password", "swordfish")
     assert (status, report["failure"]) == (3, "ValueError at train.py:2")
     assert "swordfish" not in json.dumps(report)
+
+
+RELEASED = Path(__file__).parents[1] / "audit" / "format-1" / "leaking_gan.json"
+# After the example's leak, a second fault starts late, and the program then never ends by itself.
+LATE = """
+net = torch.nn.Linear(2, 2)
+late = torch.optim.SGD(net.parameters(), lr=1e-4)
+for step in range(10**9):
+    if step < 300:
+        late.zero_grad()
+    net(torch.randn(4, 2)).square().mean().backward()
+    late.step()
+"""
+
+
+def test_fail_fast_passes_a_released_baselines_finding_and_ends_at_a_new_one(tmp_path, capfd):
+    (tmp_path / "train.py").write_text("\n\n" + EXAMPLE.read_text() + LATE)
+    status, report = audit(tmp_path, "--baseline", RELEASED, "--fail-fast", tmp_path / "train.py")
+    assert {f["rule"]: f["known"] for f in report["findings"]} == {"leak": True, "stale-grad": False}
+    assert (status, report["failure"]) == (1, None)
+    assert 324 < report["steps"] < 340
+    text = capfd.readouterr().err
+    assert (text.count("known[leak]"), text.count("error["), "--steps" in text) == (1, 1, False)
+
+
+def test_the_baseline_is_not_written_over(tmp_path, capfd):
+    (tmp_path / "old.json").write_bytes(RELEASED.read_bytes())
+    assert (
+        main(["audit", "--baseline", str(tmp_path / "old.json"), "--json", f"{tmp_path}/./old.json", str(EXAMPLE)]) == 2
+    )
+    assert "is the baseline" in capfd.readouterr().err
+    assert (tmp_path / "old.json").read_bytes() == RELEASED.read_bytes()
+
+
+def test_a_killed_job_has_shown_and_kept_what_was_sure(tmp_path):
+    # The third network is in its warm-up, which only the end can tell from a missing step.
+    script = EXAMPLE.read_text().replace(
+        "\nfor ", "\nspare = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())\nfor ", 1
+    )
+    (tmp_path / "train.py").write_text(script + "\ninput()\n")
+    command = [sys.executable, "-m", "gradtight", "audit", "--json", "report.json", "train.py"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes) as job:
+        try:
+            first = next(line for line in job.stderr if "[" in line)
+        finally:
+            os.killpg(job.pid, signal.SIGKILL)
+    assert first.startswith("error[leak]: opt_d")
+    report = json.loads((tmp_path / "report.json").read_text())
+    assert [f["rule"] for f in report["findings"] if f["severity"] != "note"] == ["leak"]
+    assert (report["verdict"], "still running" in report["failure"]) == ("faulty", True)
+
+
+def test_eager_sees_inside_a_compiled_region(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import torch\n"
+        "net = torch.compile(torch.nn.Linear(2, 2), fullgraph=True)\n"
+        "opt = torch.optim.SGD(net._orig_mod.parameters())\n"
+        "@torch.compile(fullgraph=True)\n"
+        "def loss(x):\n"
+        "    return net(x).square().mean() + net(x).abs().mean().detach()\n"
+        "for x in torch.randn(8, 4, 2):\n"
+        "    opt.zero_grad()\n"
+        "    loss(x).backward()\n"
+        "    opt.step()\n"
+    )
+    status, report = audit(tmp_path, "--eager", tmp_path / "train.py")
+    assert (status, [f["rule"] for f in report["findings"]], report["unchecked"]) == (1, ["dead-term"], [])

@@ -3,6 +3,7 @@
 import json
 import signal
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from gradtight.audit.faults import listed
@@ -13,8 +14,24 @@ from gradtight.launch.command import Outcome
 
 
 def merge(outcome: Outcome) -> Report:
-    processes = [json.loads(path.read_text(encoding="utf-8")) for path in outcome.outputs]
-    processes.sort(key=lambda process: process["rank"])
+    processes = load(outcome.outputs)
+    report = combine(processes)
+    report.withhold([*outcome.problems, *outcome.unfinished, *outcome.absent])
+    if any(process["failed_fast"] for process in processes):
+        report.withhold(["the rest of the run, which --fail-fast ended at its first new error"])
+    elif outcome.stopped:
+        report.withhold(_cut_short(processes))
+    report.failure = _failure(outcome, [Report.from_dict(process["report"]) for process in processes])
+    return report
+
+
+def load(paths: list[Path]) -> list[dict[str, Any]]:
+    """By rank."""
+    return sorted((json.loads(path.read_text(encoding="utf-8")) for path in paths), key=lambda process: process["rank"])
+
+
+def combine(processes: list[dict[str, Any]]) -> Report:
+    """What the processes have seen, however they end."""
     reports = [Report.from_dict(process["report"]) for process in processes]
     main = max(reports, key=lambda report: report.steps, default=Report())
     for report in reports:
@@ -24,12 +41,8 @@ def merge(outcome: Outcome) -> Report:
     judge_processes([(process["rank"], process["states"]) for process in processes], main)
     main.findings = distinct(main.findings)
     main.withhold([line for report in reports for line in report.withheld])
-    main.withhold([*outcome.problems, *outcome.unfinished, *outcome.absent])
-    if outcome.stopped:
-        main.withhold(_cut_short(processes))
     # Ranks take the same steps together; processes that are not ranks each take their own.
     main.steps = max(main.steps, sum(r.steps for r, p in zip(reports, processes, strict=True) if p["rank"] == 0))
-    main.failure = _failure(outcome, reports)
     return main
 
 

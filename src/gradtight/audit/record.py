@@ -1,5 +1,7 @@
 """The one record that every report is written from. It is plain data, and JSON is its stored form."""
 
+import hashlib
+import json
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Protocol, TypeVar
@@ -44,6 +46,19 @@ class Finding:
     parameters: list[str] = field(default_factory=list)
     loss: str | None = None
     """The `id` of the loss whose gradient goes astray."""
+    known: bool = False
+    """The baseline has it, so it fails nothing."""
+    test: str | None = None
+    """Under pytest, the test that showed it."""
+
+    @property
+    def key(self) -> str:
+        """What it is known by in a baseline and in SARIF, wherever its lines move to."""
+        parts = [self.rule, self.optimizer, sorted(set(self.parameters)), self.test]
+        if not (self.optimizer or self.parameters):
+            # Its rule alone would stand for any other fault of that rule.
+            parts += [place.source for place in self.locations[:1]]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
 @dataclass
@@ -107,8 +122,8 @@ class Report:
 
     @property
     def problems(self) -> list[Finding]:
-        """The errors and warnings. A note never fails a run."""
-        return [finding for finding in self.findings if finding.severity != "note"]
+        """The errors and warnings that no baseline has. A note never fails a run."""
+        return [finding for finding in self.findings if finding.severity != "note" and not finding.known]
 
     @property
     def verdict(self) -> Literal["clean", "faulty", "none"]:
@@ -121,8 +136,8 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Report":
-        if data.get("format") != FORMAT:
-            raise GradtightError(f"this report has format {data.get('format')!r}; only {FORMAT} can be read")
+        if data["format"] != FORMAT:
+            raise GradtightError(f"this report has format {data['format']!r}; only {FORMAT} can be read")
         return cls(
             steps=data["steps"],
             findings=[

@@ -1,7 +1,10 @@
 """Findings that the user has asked not to hear of: by a comment on a line, or in pyproject.toml."""
 
+import math
 import re
 import tomllib
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from pathlib import Path
@@ -48,20 +51,38 @@ class Silencing:
     def apply(self, report: Report) -> None:
         """Drop what is silenced, and name files from the folder that the audit was started in."""
         shorten(report, self.folder)
-        kept = [finding for finding in report.findings if not self._silences(finding)]
+        commented = set(_commented(report.findings))
+        kept = [each for i, each in enumerate(report.findings) if not (i in commented or self._ignores(each))]
         report.silenced += len(report.findings) - len(kept)
         report.findings = kept
 
-    def _silences(self, finding: Finding) -> bool:
+    def _ignores(self, finding: Finding) -> bool:
         for location in finding.locations:
-            comment = _COMMENT.search(location.source)
-            if comment and (comment[1] is None or finding.rule in re.split(r"[\s,]+", comment[1])):
-                return True
             path = self.folder / location.file
             name = (path.relative_to(self.root) if path.is_relative_to(self.root) else path).as_posix()
             if any(finding.rule in rules and fnmatch(name, glob) for glob, rules in self.per_file.items()):
                 return True
         return finding.rule in self.ignore
+
+
+def _commented(findings: list[Finding]) -> Iterator[int]:
+    """The indices of those that a comment silences.
+
+    Many findings may show one line, such as `trainer.fit()`. Its comment is for those that begin with it, or else for
+    the one that shows it soonest. If that leaves several, nothing tells which was meant, and all are reported.
+    """
+    claims: dict[object, list[tuple[float, int]]] = defaultdict(list)
+    for index, finding in enumerate(findings):
+        for position, place in enumerate(finding.locations):
+            comment = _COMMENT.search(place.source)
+            if comment and (comment[1] is None or finding.rule in re.split(r"[\s,]+", comment[1])):
+                rank = math.inf if place.role == "caller" else position
+                claims[place.file, place.line, comment[1] and finding.rule].append((rank, index))
+    for claimants in claims.values():
+        best = min(claimants)[0]
+        closest = {index for rank, index in claimants if rank == best}
+        if best == 0 or len(closest) == 1:
+            yield from closest
 
 
 def _read(path: Path) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The audit in each process of a launched program. It leaves a file for `merge` to read."""
 
 import json
+import time
 import traceback
 from pathlib import Path
 
@@ -8,44 +9,81 @@ import torch
 
 from gradtight.atomic import replacing
 from gradtight.audit.auditor import Auditor
+from gradtight.audit.interim import Accepted
+from gradtight.audit.record import Report
 from gradtight.launch.process import Process
 from gradtight.probe.sites import author_of, call_site
 
-# A process that is killed, as when another rank fails, has no chance to finish. So it saves at this step, which is
+# A process saves what it has seen for the launcher to show, and in case it is killed. It does so after this many steps,
 # the first at which the rules have a pattern to judge, and at each doubling.
 _FIRST_SAVE = 4
+# It counts so again from each change, for a fault that starts late. Where something always changes, those saves may
+# take this many seconds, and this share of the run.
+_SAVING_SECONDS, _SAVING_SHARE = 1.0, 0.01
 
 
 class _Watcher:
     def __init__(self, process: Process) -> None:
         self._process = process
+        settings = process.settings
+        self._accepted = Accepted.from_dict(settings["fail_fast"]) if settings.get("fail_fast") else None
+        self._failed_fast = False
+        if settings.get("eager"):
+            torch.compiler.set_stance("force_eager")
         self._auditor = Auditor(self._stepped)
+        self._history = self._auditor.ledger.history
+        self._started, self._saving_seconds = time.monotonic(), 0.0
+        # The ledger's counts at the last step, and how many steps it has examined since the last change.
+        self._examined = self._patterns = self._since_change = 0
 
     def finish(self, error: BaseException | None) -> None:
         self._auditor.observer.close()
         # A program that is stopped, by `--steps` or by a signal, still has its own lines on the stack.
-        self._save(error, complete=not call_site().lines)
+        self._save(error, complete=not call_site().lines, ended=True)
 
     def abandon(self) -> None:
         self._auditor.observer.close()
 
     def _stepped(self) -> None:
         self._process.count_step()
-        steps = self._auditor.observer.steps
-        if steps >= _FIRST_SAVE and steps.bit_count() == 1:
-            self._save(None, complete=False)
+        if not self._is_due():
+            return
+        start = time.monotonic()
+        report = self._save(None, complete=False, ended=False)
+        self._saving_seconds += time.monotonic() - start
+        if self._accepted:
+            self._accepted.apply(report)
+            if any(finding.severity == "error" for finding in self._accepted.sure_and_new(report)):
+                self._failed_fast = True
+                self._process.stop()
 
-    def _save(self, error: BaseException | None, complete: bool) -> None:
+    def _is_due(self) -> bool:
+        history = self._history
+        repeats = history.steps > self._examined and history.patterns == self._patterns
+        self._since_change = self._since_change + 1 if repeats else 0
+        self._examined, self._patterns = history.steps, history.patterns
+        if _is_doubling(self._process.steps):
+            return True
+        allowed = _SAVING_SECONDS + _SAVING_SHARE * (time.monotonic() - self._started)
+        return _is_doubling(self._since_change) and self._saving_seconds < allowed
+
+    def _save(self, error: BaseException | None, complete: bool, ended: bool) -> Report:
         observer = self._auditor.observer
         waiting = [] if complete else observer.yet_to_step()
         report, states = self._auditor.partial_report(error, complete)
-        if not (observer.steps or self._auditor.ledger.history.losses or states or error or waiting or report.withheld):
-            return
+        if not (observer.steps or self._history.losses or states or error or waiting or report.withheld):
+            return report
         if error is not None and not _raised_by_autograd(error):
             report.failure = _without_message(error)
         content = {"report": report.to_dict(), "waiting": waiting, "rank": self._process.rank, "states": states}
+        content |= {"ended": ended, "failed_fast": self._failed_fast}
         with replacing(self._process.output) as partial:
             partial.write_text(json.dumps(content), encoding="utf-8")
+        return report
+
+
+def _is_doubling(steps: int) -> bool:
+    return steps >= _FIRST_SAVE and steps.bit_count() == 1
 
 
 def _without_message(error: BaseException) -> str:

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from gradtight.cli import outputs
 from gradtight.cli.program import step_count
 from gradtight.diff.compare.compare import compare
+from gradtight.report import outputs
 from gradtight.report.diff_json import diff_json
 from gradtight.report.diff_text import diff_text
 from gradtight.report.style import wants_colour

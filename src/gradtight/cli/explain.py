@@ -4,7 +4,7 @@ import argparse
 import sys
 from typing import Any
 
-from gradtight.cli import outputs
+from gradtight.report import outputs
 from gradtight.report.style import wants_colour
 
 

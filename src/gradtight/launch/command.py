@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,29 +41,35 @@ def launch(
     *,
     steps: int | None = None,
     settings: Mapping[str, Any] | None = None,
+    meanwhile: Callable[[list[Path]], object] = lambda outputs: None,
 ) -> Outcome:
     """Run `command` to its end, or for `steps` optimizer steps, on this process's own standard streams.
 
     `watcher` names a function as `module:function`. Each process that imports torch calls it with its
     `gradtight.launch.process.Process`, and gets a `Watcher`. `folder` is an empty folder for their files.
+    `meanwhile` is called often, with the files that they have written so far.
     """
     plan = {"watcher": watcher, "steps": steps, "settings": dict(settings or {})}
     (folder / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
     census = Census(folder)
     with SignalRelay() as relay:
         child = relay.child = _start(command, folder)
-        stopped = wait_or_stop(child, folder, lambda: census.look(child.pid))
+        stopped = wait_or_stop(child, folder, lambda: (census.look(child.pid), meanwhile(_outputs(folder))))
         returncode = child.wait()
     problems = [line for lines in _told(folder, "problem").values() for line in lines]
     return Outcome(
         returncode=0 if stopped else returncode,
         stopped=stopped,
         interrupted=relay.interrupted,
-        outputs=sorted(folder.glob("*.output")),
+        outputs=_outputs(folder),
         problems=list(dict.fromkeys(problems + census.problems())),
         unfinished=[] if returncode and not stopped else _unfinished(folder),
         absent=_absent(folder),
     )
+
+
+def _outputs(folder: Path) -> list[Path]:
+    return sorted(folder.glob("*.output"))
 
 
 def _told(folder: Path, kind: str) -> dict[str, list[str]]:

@@ -52,13 +52,13 @@ class Process:
 
     def count_step(self) -> None:
         """Note that an optimizer step has ended. At the launcher's limit, this does not return."""
-        self._steps += 1
+        self.steps += 1
         self._threads.add_current()
         self.place()
-        if self._steps == 1:
+        if self.steps == 1:
             self._tell("training", f"{self.world_size}\n")
-        if self._steps == self._limit:
-            self._stop()
+        if self.steps == self._limit:
+            self.stop()
 
     def place(self) -> tuple[int, int]:
         """The rank and the world size, which are remembered once the process group is gone."""
@@ -69,7 +69,7 @@ class Process:
     def _begin(self) -> None:
         self.output = self._folder / f"{time.time_ns()}-{os.getpid()}.output"
         self.rank, self.world_size = 0, 1
-        self._steps = 0
+        self.steps = 0
         self._threads.any = False
         self._watcher = self._start(self)
 
@@ -89,13 +89,14 @@ class Process:
             self._attempt("finish", lambda: watcher.finish(None if isinstance(error, SystemExit) else error))
             if error and self._threads.any:
                 self._failed(error)
-            if self._steps:
+            if self.steps:
                 self._tell("finished", "\n")
 
     def _failed(self, error: BaseException) -> None:
         self._tell("failed", f"{failure_of(error)}\n")
 
-    def _stop(self) -> NoReturn:
+    def stop(self) -> NoReturn:
+        """Have the launcher end the whole program."""
         # An exception could be swallowed, or reach a handler that saves this short run over a real
         # checkpoint. Leaving at once would break the ranks that are still in their last collective.
         self._exits.finish(None)

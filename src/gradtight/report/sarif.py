@@ -57,6 +57,8 @@ def _result(finding: Finding) -> dict[str, Any]:
         "locations": places[:1],
         "relatedLocations": [{"id": number, **place} for number, place in enumerate(places[1:], 1)],
         "occurrenceCount": max(finding.count, 1),
+        "partialFingerprints": {"gradtight/v1": finding.key},
+        **({"suppressions": [{"kind": "external"}]} if finding.known else {}),
         "properties": {"optimizer": finding.optimizer, "parameters": finding.parameters},
     }
 

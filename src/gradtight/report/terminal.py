@@ -16,13 +16,31 @@ def render(report: Report, colour: bool = False) -> str:
     in_the_verdict = report.withheld if report.verdict == "none" else []
     ending += [plain(f"unchecked: {line}") for line in report.unchecked if line not in in_the_verdict]
     ending.append(paint(f"gradtight: {verdict(report)}", VERDICT_STYLES[report.verdict], colour))
-    blocks = [*(_finding(finding, colour) for finding in report.findings), ending]
-    return "\n\n".join("\n".join(block) for block in blocks) + "\n"
+    new = [_finding(finding, colour) for finding in report.findings if not finding.known]
+    known = [paint(known_line(finding), "dim", colour) for finding in report.findings if finding.known]
+    return _paragraphs([*new, known, ending])
+
+
+def early(findings: list[Finding], steps: int, colour: bool = False) -> str:
+    """Findings that are printed amid the program's own output."""
+    heading = f"gradtight: found in the first {count(steps, 'optimizer step')}; the program goes on"
+    return "\n" + _paragraphs([[paint(heading, "bold", colour)], *(_finding(each, colour) for each in findings)])
+
+
+def known_line(finding: Finding) -> str:
+    places = "".join(f" ({place.file}:{place.line})" for place in finding.locations[:1])
+    return f"known[{finding.rule}]: {finding.message}{places}"
+
+
+def _paragraphs(blocks: list[list[str]]) -> str:
+    return "\n\n".join("\n".join(block) for block in blocks if block) + "\n"
 
 
 def verdict(report: Report) -> str:
-    counts = [(sum(f.severity == severity for f in report.findings), severity) for severity in SEVERITIES]
+    new = [finding for finding in report.findings if not finding.known]
+    counts = [(sum(f.severity == severity for f in new), severity) for severity in SEVERITIES]
     found = [count(*pair) for pair in counts if pair[0]]
+    found += [f"{known} known"] if (known := len(report.findings) - len(new)) else []
     found += [f"{report.silenced} silenced"] if report.silenced else []
     steps = count(report.steps, "optimizer step")
     failure = f"; the program failed: {report.failure}" if report.failure else ""
@@ -30,7 +48,8 @@ def verdict(report: Report) -> str:
         return f"{', '.join(found)} in {steps}{failure}"
     extra = f" ({', '.join(found)})" if found else ""
     if report.verdict == "clean":
-        return f"no faults in what was seen of {steps}{extra}" if report.unchecked else f"no faults in {steps}{extra}"
+        faults = "new faults" if any(f.known and f.severity != "note" for f in report.findings) else "faults"
+        return f"no {faults} in {'what was seen of ' if report.unchecked else ''}{steps}{extra}"
     reason = f" after {steps}" if report.steps else ": no optimizer step was seen"
     return f"no verdict{reason}{extra}{failure}" + "".join(f"; {line}" for line in report.withheld)
 

@@ -60,7 +60,8 @@ class Routes:
 
 
 def gravest(findings: list[Finding]) -> str | None:
-    return next((severity for severity in ("error", "warning") if any(f.severity == severity for f in findings)), None)
+    new = {finding.severity for finding in findings if not finding.known}
+    return next((severity for severity in ("error", "warning") if severity in new), None)
 
 
 def routes_of(report: Report) -> Routes:

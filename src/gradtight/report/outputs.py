@@ -33,6 +33,9 @@ def checked(options: argparse.Namespace, inputs: Iterable[Path], what: str) -> d
     """The path for each kind that was asked for. `what` describes the `inputs`, which must not be written over."""
     paths: dict[str, Path] = {kind: path for kind in _KINDS if (path := getattr(options, kind, None))}
     taken = {_identity(path): what for path in inputs}
+    if baseline := getattr(options, "baseline", None):
+        # Writing over it would lose it to a crash, and make each new fault a known one.
+        taken[_identity(baseline)] = "the baseline"
     for kind, path in paths.items():
         try:
             _check(path, taken.get(_identity(path)))
@@ -67,7 +70,7 @@ def write_all(texts: dict[Path, str]) -> None:
 
 
 def _write(path: Path, data: bytes) -> None:
-    if _is_stream(path):
+    if is_stream(path):
         with path.open("ab") as stream:
             stream.write(data)
         return
@@ -84,7 +87,7 @@ def _check(path: Path, use: str | None) -> None:
         raise GradtightError(f"{path} is {use or 'a Python script'}: choose another name for the report")
     if path.exists() and not os.access(path, os.W_OK):
         raise GradtightError(f"cannot write {path}: it is read-only")
-    if not _is_stream(path):
+    if not is_stream(path):
         _check_is_ours(path)
         tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
 
@@ -110,7 +113,7 @@ def _has_other_runs(sarif: Path) -> bool:
         return True
 
 
-def _is_stream(path: Path) -> bool:
+def is_stream(path: Path) -> bool:
     """A pipe or a device is added to. So is /dev/stdout, also where the shell has sent it to a file."""
     if not path.exists():
         return False
