@@ -42,6 +42,8 @@ class BaseEngine:
             the update of the whole batch.
         split: `split(batch, count)` returns the parts, where dimension 0 will not do.
         state: other things to checkpoint, by name. A random generator here is replayed with the forward.
+        capture: on a CUDA device, replay the whole step as a CUDA graph. The run is the same as without; what cannot
+            be captured runs eagerly, after one warning. `replays` counts the batches that ran as a graph.
     """
 
     def __init__(
@@ -55,6 +57,7 @@ class BaseEngine:
         split: Split | None = None,
         state: dict[str, Any] | None = None,
         callbacks: Iterable[Callback] = (),
+        capture: bool = False,
     ) -> None:
         options.check_choice("Engine", "precision", precision, Precision)
         options.check_count("Engine", "microbatches", microbatches)
@@ -67,7 +70,8 @@ class BaseEngine:
         self.microbatches = microbatches
         self.state = {} if state is None else state
         self.callbacks = list(callbacks)
-        self.step_count = 0
+        self.capture = capture
+        self.step_count = self.replays = 0
         self.forward, self._split = forward, split
         self._setup: Setup | None = None
         self._lists: dict[int, bool] = {}  # what cutting has learned from earlier batches
