@@ -60,6 +60,9 @@ class Probe:
     def operation(self, operation: Operation) -> None:
         """In a full trace, for each operation that computes a tensor."""
 
+    def inspected(self, tensors: list[Tensor]) -> None:
+        """In a full trace, for each call that computes no tensor from these, such as `item` or formatting."""
+
     def weight_edited(self, leaf: Leaf, before: float, after: float) -> None:
         """In a full trace, the program has changed a trained weight in place. The numbers are its fingerprints."""
 
@@ -93,6 +96,8 @@ class Observed:
         self.emit = emit
         self.steps = 0
         """Of all optimizers together."""
+        self.trace_now: Callable[[], object] = sampling.new_pattern
+        """Begin a full trace without waiting for the next step. Call it only between torch's operations."""
         self._subscribers: dict[str, list[Callable[..., None]]] = defaultdict(list)
 
     def subscribe(self, probe: Probe) -> None:

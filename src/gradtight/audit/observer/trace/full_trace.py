@@ -49,6 +49,7 @@ class FullTrace:
         self._since = 0  # the sequence number of the first node that was traced
         self._tapped = False
         self._derivatives: Counter[Site] = Counter()
+        observed.trace_now = self._trace_now
 
     @property
     def tracing(self) -> bool:
@@ -118,6 +119,10 @@ class FullTrace:
             if not self.tracer.wanted:
                 self.resume()
                 self.operations.saw(AUTOGRAD_GRAD, [outputs], {}, result)
+
+    def _trace_now(self) -> None:
+        self._sampling.new_pattern()
+        self.resume()
 
     def _called(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._registry.refresh()

@@ -69,6 +69,7 @@ class Operations:
                 args[0].grad_fn.metadata[TAPPED] = True
         elif name in _LEAVE_TORCH:
             self._left_torch(name, args[0], result)
+            self._observed.notify(Probe.inspected, [args[0]])
         elif name in _ENTER_TORCH:
             self._entered_torch(name, args[1:2] if name == "new_tensor" else args[:1], result)
         elif name == "broadcast_tensors":
@@ -76,6 +77,8 @@ class Operations:
                 self._computed(Operation(name, [given], {}, [given], [output]))
         elif operation := _computation(name, args, kwargs, result):
             self._computed(operation)
+        else:
+            self._observed.notify(Probe.inspected, tensors_of(args))
 
     def _left_torch(self, name: str, tensor: Tensor, result: object) -> None:
         if type(result).__module__ == "numpy" and not self.taints.of(tensor):
