@@ -25,6 +25,7 @@ sparse_indices: Callable[[Tensor], Tensor] = alias("torch.Tensor._indices", rare
 # One kernel for many tensors, as torch's own optimizers and clipping use.
 foreach_norm: Callable[..., list[Tensor]] = alias("torch._foreach_norm")
 flatten_tensors: Callable[..., Tensor] = alias("torch._C._nn.flatten_dense_tensors")
+foreach_add_ = alias("torch._foreach_add_")
 foreach_mul_ = alias("torch._foreach_mul_")
 foreach_copy_ = alias("torch._foreach_copy_")
 

@@ -93,6 +93,15 @@ def save(modules: Iterable[nn.Module]) -> list[Saved]:
     return saved
 
 
+def exempt(parameters: Iterable[Tensor]) -> None:
+    """These are an optimizer's. That an Engine freezes them in other phases is no reason to copy them."""
+    for parameter in parameters:
+        if id(parameter) not in _trials:
+            _trials[id(parameter)] = TRIAL_COPIES
+            _constant.add(id(parameter))
+            weakref.finalize(parameter, _forget, id(parameter))
+
+
 def restore(saved: Iterable[Saved]) -> None:
     for each in saved:
         if each.has_its_shape():

@@ -1,9 +1,12 @@
 """Gradients by parameter: arithmetic on them in place, and lending them to `.grad`."""
 
 from collections.abc import Iterable, Sequence
+from itertools import filterfalse
 
+import torch
 from torch import Tensor
 
+from gradtight._torch.tensors import foreach_add_, foreach_mul_
 from gradtight.training.autograd.backward import Gradients
 from gradtight.training.dtensors import mesh_of
 
@@ -13,20 +16,33 @@ def add_into(sums: Gradients, grads: Gradients) -> None:
     if not sums:
         sums.update(grads)
         return
+    targets, addends = [], []
     for parameter, grad in grads.items():
         if (held := sums.get(parameter)) is None:
             sums[parameter] = grad
         elif held.is_sparse and not grad.is_sparse:
             sums[parameter] = grad.add_(held)
+        elif _is_plain(held) and _is_plain(grad):
+            targets.append(held)
+            addends.append(grad)
         else:
             held.add_(grad)
+    if targets:
+        foreach_add_(targets, addends)
 
 
 def multiply(grads: Gradients, factor: float) -> Gradients:
-    if factor != 1:
-        for grad in grads.values():
-            grad.mul_(factor)
+    if factor == 1:
+        return grads
+    if plain := list(filter(_is_plain, grads.values())):
+        foreach_mul_(plain, factor)
+    for grad in filterfalse(_is_plain, grads.values()):
+        grad.mul_(factor)
     return grads
+
+
+def _is_plain(grad: Tensor) -> bool:
+    return type(grad) is Tensor and grad.layout == torch.strided
 
 
 def by_placement(tensors: Iterable[Tensor]) -> list[list[Tensor]]:

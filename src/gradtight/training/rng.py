@@ -1,7 +1,7 @@
 """The states of torch's, NumPy's and Python's random generators, as plain data."""
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from hashlib import sha256
 from typing import Any
@@ -9,21 +9,26 @@ from typing import Any
 import numpy as np
 import torch
 
+from gradtight.training.devices import is_capturing
+
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 # By name. Beside GENERATOR_TYPES, the modules `random` and `numpy.random` and a device stand for theirs.
 Generators = Mapping[str, Any]
 
 
-def global_generators(device: torch.device | None = None) -> dict[str, Any]:
+def global_generators(*devices: torch.device) -> dict[str, Any]:
     generators = {"torch": torch.default_generator, "numpy": np.random, "python": random}
-    return generators if device is None or device.type == "cpu" else {**generators, device.type: device}
+    for place, device in enumerate(devices):
+        if device.type != "cpu":  # named by place and not by index, so that a run can resume on other devices
+            generators[f"{device.type}-{place + 1}" if place else device.type] = device
+    return generators
 
 
-def generators_of(state: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
+def generators_of(state: Mapping[str, Any], devices: Iterable[torch.device]) -> dict[str, Any]:
     """The global generators, and those in an Engine's `state`."""
     named = {f"state.{name}": each for name, each in state.items() if isinstance(each, GENERATOR_TYPES)}
-    return global_generators(device) | named
+    return global_generators(*devices) | named
 
 
 def get_state(generator: Any) -> Any:
@@ -74,6 +79,18 @@ def preserved(generators: Generators) -> Iterator[None]:
         yield
     finally:
         set_states(generators, states)
+
+
+def reseed_rnn_dropout(devices: Iterable[torch.device]) -> None:
+    """Make the dropout of cuDNN's RNNs follow from the state of the device's generator alone.
+
+    cuDNN keeps a random state that cannot be read. torch seeds it anew from the generator at its first use after that
+    has been set, even to the state that it had. So a replay, a validation or a resume would change the masks, unless
+    every run sets the generator at the same points. Without such an RNN this changes nothing.
+    """
+    for device in devices:
+        if device.type == "cuda" and not is_capturing(device):
+            torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
 
 
 def branch(generators: Generators, salt: int) -> None:

@@ -43,7 +43,8 @@ class Scale:
 
     def divisor(self) -> float:
         """What it divides by. A tensor goes by its largest weight, so that `mask / n` divides by n."""
-        size = torch.as_tensor(self.value, dtype=torch.float64, device="cpu").detach().abs()
+        value = self.value.cpu() if isinstance(self.value, Tensor) else self.value  # MPS has no float64
+        size = torch.as_tensor(value, dtype=torch.float64, device="cpu").detach().abs()
         if not size.numel():
             return 0
         if self.divides:

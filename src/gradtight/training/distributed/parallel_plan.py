@@ -56,7 +56,8 @@ class ParallelPlan:
         loose = [each for each in self.parameters if each not in self._holder]
         if any(is_shard(each) for each in loose):
             raise GradtightError(f"{self.owner} has DTensor parameters outside any fully_shard. Shard them too.")
-        sums = group.all_gather([(each.double().sum().item(), each.double().abs().sum().item()) for each in loose])
+        wide = (each.detach().cpu().double() for each in loose)  # MPS has no float64
+        sums = group.all_gather([(each.sum().item(), each.abs().sum().item()) for each in wide])
         if unequal := [each for each, *values in zip(loose, *sums, strict=True) if len(set(values)) > 1]:
             raise GradtightError(
                 f"{self.owner}: {describe(unequal)} must be the same on all ranks, but no wrapper has made it so. "

@@ -15,12 +15,14 @@ from torch.profiler import record_function
 from gradtight._torch.autograd import is_profiling
 from gradtight.errors import GradtightError
 from gradtight.training import options
+from gradtight.training.devices import devices_of
 from gradtight.training.engine.batch_run import BatchRun
 from gradtight.training.engine.callbacks import Callback
 from gradtight.training.engine.microbatches.cutting import Split, cut
 from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import Precision, autocast
 from gradtight.training.engine.setup import Setup
+from gradtight.training.rng import reseed_rnn_dropout
 from gradtight.training.updater import buffer_guard
 from gradtight.training.updater.updater import Update, Updater
 
@@ -107,11 +109,13 @@ class BaseEngine:
         self._move_batch_schedulers(updates)
         self.step_count += 1
         self.notify("batch_end", batch, updates)
+        reseed_rnn_dropout(setup.devices)  # as a validation or a checkpoint would, for a loader that runs an RNN
         return updates
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The Engine's precision, for validation and sampling."""
-        return autocast(self.precision, self.phases[0].updater.parameters()[0].device)
+        parameters = (each for updater in self.updaters.values() for each in updater.parameters())
+        return autocast(self.precision, devices_of(parameters, self.modules.values())[0])
 
     # The rest is for `fit`, and no part of the public API.
 

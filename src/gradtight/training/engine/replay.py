@@ -12,11 +12,12 @@ from gradtight.errors import GradtightError
 from gradtight.training import calls
 from gradtight.training.buffers import modules_with_buffers
 from gradtight.training.engine.microbatches.buffers import ModuleState, PartBuffers
+from gradtight.training.engine.precision import Precision, rounding
 from gradtight.training.engine.setup import Setup
 from gradtight.training.updater.buffer_guard import unseen_modules
 
 # How far a replay may be from the first run, as a share of its norm, for some kernels sum in no fixed order. In 16 bits
-# a few roundings come to more than that.
+# or TF32 a few roundings come to more than that.
 TOLERANCE = 1e-4
 ROUNDINGS = 8
 
@@ -77,25 +78,27 @@ class ReplayState:
                 self._buffers[module] = ModuleState(module)
 
 
-def as_at_first(replayed: Any, first: Any) -> Any:
+def as_at_first(replayed: Any, first: Any, precision: Precision) -> Any:
     """The replayed outputs, with the first run's own tensors wherever no graph is needed. The rest must agree."""
     pairs = list(zip(tensors_in(replayed), firsts := tensors_in(first), strict=False))
-    if len(pairs) < len(firsts) or not all(_agree(again, once) for again, once in pairs if once.requires_grad):
+    agree = (_agree(again, once, precision) for again, once in pairs if once.requires_grad)
+    if len(pairs) < len(firsts) or not all(agree):
         raise GradtightError(
             "The forward gave other values when it was replayed for a microbatch. If it draws from a random "
             "generator of its own, name that in Engine(state=...). It must not keep state outside its modules' "
-            'buffers, or read any that an earlier phase changes; give such a phase forward="fresh".'
+            'buffers, or read any that an earlier phase changes; give such a phase forward="fresh". If only '
+            "the order of a GPU's sums differs, call torch.use_deterministic_algorithms(True)."
         )
     chosen = (again if once.requires_grad else once for again, once in pairs)
     return map_tensors(lambda again: next(chosen, again), replayed)
 
 
-def _agree(again: Tensor, once: Tensor) -> bool:
+def _agree(again: Tensor, once: Tensor, precision: Precision) -> bool:
     if again.shape != once.shape:
         return False
     if again.layout != torch.strided or torch.equal(again, once):
         return True
-    share = max(TOLERANCE, ROUNDINGS * torch.finfo(once.dtype).eps)
+    share = max(TOLERANCE, ROUNDINGS * rounding(precision, once))
     wide = torch.promote_types(once.dtype, torch.float32)
     # Masked logits hold -Inf, and a bad batch NaN.
     again, once = (each.detach().to(wide).nan_to_num(0, 0, 0) for each in (again, once))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import nn
 
 from gradtight._torch.compiler import make_compiled_modules_notice_freezing
 from gradtight.errors import GradtightError
+from gradtight.training import buffers
+from gradtight.training.devices import devices_of
 from gradtight.training.discovery import networks_of
 from gradtight.training.distributed.parallel_plan import ParallelPlan
 from gradtight.training.distributed.rank_group import RankGroup
@@ -16,7 +19,7 @@ from gradtight.training.distributed.skipping import on_all_or_none
 from gradtight.training.distributed.wrappers import Wrappers
 from gradtight.training.dtensors import is_shard
 from gradtight.training.engine.precision import Precision, autocast
-from gradtight.training.rng import Generators, generators_of
+from gradtight.training.rng import Generators, generators_of, reseed_rnn_dropout
 from gradtight.training.updater import buffer_guard
 from gradtight.training.updater.growth import Growths
 from gradtight.training.updater.updater import Updater
@@ -45,10 +48,12 @@ class Setup:
         self.unprobed: set[str] = set()  # those that cannot run on a batch of another size
         self.passes: Counter[str] = Counter()  # over microbatches
         make_compiled_modules_notice_freezing()
+        buffers.exempt(each for updater in updaters for each in updater.parameters() if each.requires_grad)
         buffer_guard.expect(modules.values())
         wrappers = Wrappers()
         self._plans = [updater.refresh_parallel_plan(wrappers) for updater in updaters]
-        self.device = self._plans[0].parameters[0].device
+        self.devices = devices_of((each for plan in self._plans for each in plan.parameters), modules.values())
+        self.device = self.devices[0]
         self.has_shards = bool(wrappers.sharded)
         self.group = _one_group(self._plans)
         self._communicating = wrappers.communicating()
@@ -63,14 +68,19 @@ class Setup:
 
     def compute(self, loss: Callable[..., Any], arguments: Sequence[Any], precision: Precision) -> Any:
         """The loss in this precision, or None if it is None on any rank."""
-        with autocast(precision, self.device):
+        with self.computing(precision):
             if self.group.size == 1:
                 return loss(*arguments)
             return on_all_or_none(partial(loss, *arguments), self.group, self._communicating)
 
+    def computing(self, precision: Precision) -> AbstractContextManager[Any]:
+        """The context of each forward and each loss."""
+        reseed_rnn_dropout(self.devices)
+        return autocast(precision, self.device)
+
     def generators(self) -> Generators:
         """As they are now: the user may replace one in the Engine's `state`."""
-        return generators_of(self._state, self.device)
+        return generators_of(self._state, self.devices)
 
     def find_unnamed_networks(self) -> None:
         """A trained network may run by its other methods, unseen. The search is slow, so only microbatches ask."""

@@ -17,7 +17,7 @@ from gradtight.training import rng
 from gradtight.training.autograd.graph import Graph
 from gradtight.training.autograd.staleness import weights_crossed
 from gradtight.training.engine.microbatches.buffers import PartBuffers
-from gradtight.training.engine.precision import Precision, autocast
+from gradtight.training.engine.precision import Precision
 from gradtight.training.engine.replay import ReplayState, as_at_first
 from gradtight.training.engine.setup import Setup
 from gradtight.training.updater.accumulator import Accumulator
@@ -156,11 +156,11 @@ class SharedForward:
             rng.set_states(self._generators, self._firsts[index].rng_states)
             with self._replay.replaying(buffers) if self._replay and buffers else nullcontext():
                 outputs = self._call_forward(batch)
-        return as_at_first(outputs, self._firsts[index].values) if buffers else outputs
+        return as_at_first(outputs, self._firsts[index].values, self.precision) if buffers else outputs
 
     def _call_forward(self, batch: Any) -> Any:
         assert self._setup.forward is not None
-        with autocast(self.precision, self._setup.device):
+        with self._setup.computing(self.precision):
             return self._setup.forward(batch)
 
 

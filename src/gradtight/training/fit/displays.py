@@ -4,8 +4,6 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from gradtight.errors import GradtightError
 from gradtight.training.engine.callbacks import Callback
 from gradtight.training.fit.metrics import Row
@@ -37,6 +35,8 @@ class ProgressBar(Display):
         self._bar: Any = None
 
     def fit_start(self, engine: Any) -> None:
+        from tqdm.auto import tqdm
+
         on_screen = sys.stderr.isatty() or "ipykernel" in sys.modules
         redraw = _REDRAW_ON_SCREEN if on_screen else _REDRAW_IN_LOG
         step = engine.step_count
@@ -52,7 +52,7 @@ class ProgressBar(Display):
         self._bar.set_postfix(self._values, refresh=False)
 
     def say(self, engine: Any, text: str) -> None:
-        tqdm.write(text, sys.stderr)
+        self._bar.write(text, sys.stderr)
 
     def close(self) -> None:
         if self._bar is not None:

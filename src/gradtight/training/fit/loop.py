@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from gradtight._torch.pytree import map_tensors
 from gradtight.errors import GradtightError, GradtightWarning
+from gradtight.training.devices import device_for_batches, moved
 from gradtight.training.distributed.world import on_rank_zero, world_size
 from gradtight.training.engine.engine import BaseEngine
 from gradtight.training.fit.checkpoints.folder import checkpoint_at
@@ -36,11 +36,11 @@ class Loop:
 
     def __init__(self, engine: BaseEngine, loader: Iterable[Any], options: Options) -> None:
         live = EngineState(engine)
-        self._engine, self._options, self._device = engine, options, live.device
+        self._engine, self._options, self._device = engine, options, device_for_batches(live.parameters)
         self._modules = list(live.modules.values())
         self._history = history = history_of(engine)
         continued = history.batches_to_continue(loader, engine.step_count)
-        self._batches = continued or Batches(loader, generators_of(engine.state, live.device))
+        self._batches = continued or Batches(loader, generators_of(engine.state, live.devices))
         self._averages = Averages()
         self._schedulers = Schedulers(engine, options.monitor)
         self._signals = Signals(options.checkpoint_minutes)
@@ -106,7 +106,7 @@ class Loop:
                 self._end_epoch()
                 continue
             if device.type != "cpu":
-                batch = map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+                batch = moved(batch, device)
             updates = engine.step(batch)
             self._averages.add(updates)
             self._show("batch_end", batch, updates)

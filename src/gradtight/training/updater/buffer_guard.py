@@ -72,6 +72,17 @@ def begin() -> None:
         _thread.copies[module] = _Copy(buffers.save([module]), -1)
 
 
+def pass_if_finite(norm: Tensor) -> bool:
+    """Whether a gradient's norm and the buffers are surely finite, in one wait. If so, `mend` is not needed."""
+    present = [each.present() for saved in _copies() for each in saved]
+    if present and (not is_checkable(norm) or _not_finite([norm, *present])):
+        return False
+    if not present and not math.isfinite(norm.item()):
+        return False
+    begin()
+    return True
+
+
 def mend(is_lost: bool | Tensor) -> list[str]:
     """Put back what has been poisoned since `begin`, and name it.
 
@@ -79,15 +90,20 @@ def mend(is_lost: bool | Tensor) -> list[str]:
     Otherwise only that buffer's module is. A loss stands for whether it is not finite.
     """
     names: list[str] = []
-    if _is_needed and (_thread.copies or _from_backwards):
-        copies = [copy.saved for copy in (*_thread.copies.values(), *_from_backwards.values())]
-        copies = [[each for each in saved if not each.is_on_trial() or each.has_moved()] for saved in copies]
-        if _not_finite([each.present() for saved in copies for each in saved]):
-            is_whole = not is_lost.isfinite().all() if isinstance(is_lost, Tensor) else is_lost
-            for saved in reversed(copies):  # where networks overlap, the earliest copy has the last word
-                names += _put_back(saved, is_whole)
+    if (copies := _copies()) and _not_finite([each.present() for saved in copies for each in saved]):
+        is_whole = not is_lost.isfinite().all() if isinstance(is_lost, Tensor) else is_lost
+        for saved in reversed(copies):  # where networks overlap, the earliest copy has the last word
+            names += _put_back(saved, is_whole)
     begin()
     return names
+
+
+def _copies() -> list[list[Saved]]:
+    """By network, without the frozen parameters that have not moved."""
+    if not _is_needed:
+        return []
+    copies = (copy.saved for copy in (*_thread.copies.values(), *_from_backwards.values()))
+    return [[each for each in saved if not each.is_on_trial() or each.has_moved()] for saved in copies]
 
 
 def _before_call(network: nn.Module, *_: object) -> None:

@@ -50,7 +50,9 @@ def checked_norm(grads: Sequence[Tensor], norm: Tensor) -> tuple[Tensor, bool]:
     # The squares of finite elements can overflow too. These are sums, as a maximum over ranks may drop a NaN.
     if any(whole((~_values(grad).isfinite()).sum()).item() for grad in grads):
         return norm, False
-    return total_norm([grad.to(torch.promote_types(grad.dtype, torch.float64)) for grad in grads]).float(), True
+    grads = [grad.cpu() if grad.is_mps else grad for grad in grads]  # MPS has no float64
+    wide = [grad.to(torch.promote_types(grad.dtype, torch.float64)) for grad in grads]
+    return total_norm(wide).float().to(norm.device), True
 
 
 def clip(

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtight._torch.tensors import base_of
 from gradtight.errors import GradtightError
 
 
@@ -58,8 +57,8 @@ def figures_of(whole: Tensor, terms: dict[str, Tensor], metrics: dict[str, Tenso
 
 
 def value_of(tensor: Tensor) -> Tensor:
-    """Detached, and a copy if it is a parameter, a buffer or a view of one, which a step would change."""
-    return tensor.detach() if tensor.grad_fn and base_of(tensor) is None else tensor.detach().clone()
+    """A copy, for a step changes a parameter or a view of one, and torch.compile's CUDA graphs reuse their outputs."""
+    return tensor.detach().clone()
 
 
 def total(terms: Iterable[Tensor]) -> Tensor:

@@ -247,6 +247,9 @@ class Updater:
             self.parallel = ParallelPlan(self.parameters(), self.owner, wrappers or Wrappers())
             self._parameter_ids, self._record.trained = ids, self.parallel.leaves
             self._norm_of = clipping.choose_norm(self.parallel.parameters, must_be_exact=self.clip_norm is not None)
+            # A scale lives where it is first used, and torch does not wait for its copy from a GPU to the CPU.
+            if not self._adapter.framework_scaler and self.parallel.parameters[0].is_cpu:
+                self._adapter.scale(self.parallel.parameters[0].device)
             if wrappers is None:
                 self.parallel.join_wrapped_ranks()
         return self.parallel
@@ -356,7 +359,7 @@ class Updater:
         """The norm, and whether the gradient is finite. This is where a step waits for the device."""
         grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
         norm = self._norm_of(grads)
-        if not self._checks_finite():
+        if not self._checks_finite() or buffer_guard.pass_if_finite(norm):
             return norm, True
         norm, is_finite = clipping.checked_norm(grads, norm)
         self._health.mended = buffer_guard.mend(not is_finite) or self._health.mended

@@ -16,7 +16,7 @@ from gradtight.training.engine.microbatches.buffers import PartBuffers
 from gradtight.training.engine.microbatches.cutting import Parts
 from gradtight.training.engine.microbatches.stashes import preserving_variables
 from gradtight.training.engine.phase import Phase
-from gradtight.training.engine.precision import autocast, widened
+from gradtight.training.engine.precision import widened
 from gradtight.training.engine.setup import Setup
 from gradtight.training.updater.buffer_guard import unseen_modules
 from gradtight.training.updater.growth import Family, is_known, measure
@@ -132,7 +132,7 @@ def _evaluate(setup: Setup, phase: Phase, batch: Any, cut_outputs: Any) -> AnyLo
     if setup.forward is None:
         return setup.compute(phase.loss, [batch], precision)  # type: ignore[no-any-return]
     forward_precision = precision if phase.forward == "fresh" else setup.precision
-    with autocast(forward_precision, setup.device):
+    with setup.computing(forward_precision):
         outputs = setup.forward(batch)
     if cut_outputs is not None:
         needs = (each.requires_grad for each in tensors_in(cut_outputs))

@@ -9,8 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -43,6 +41,8 @@ class Checkpoint:
 
     def rank_state(self, index: int, device: torch.device) -> Saved:
         """Its tensors are mapped from the files. Those that were on an accelerator are decoded to `device`."""
+        from safetensors.torch import load_file
+
         tensors = ChainMap(*(load_file(self.path / f"rank-{i}.safetensors") for i in dict.fromkeys((index, 0))))
         return Saved(_read_json(self.path / f"rank-{index}.json"), tensors, device)
 
@@ -99,6 +99,9 @@ def _mark(tensor: Tensor) -> str:
 
 
 def _write_rank(path: Path, tree: Any, tensors: dict[str, Tensor]) -> str:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
     text, data = path / f"rank-{rank()}.json", path / f"rank-{rank()}.safetensors"
     text.write_text(json.dumps(tree, allow_nan=False, separators=(",", ":")))
     _check_size(text)

@@ -96,7 +96,7 @@ def _sample(table: Any) -> Any:
             excess = _stride(math.prod(table.shape[1:]), _SAMPLED_ROW_LENGTH)
             table = table[(slice(None),) * dimension + (slice(None, None, excess),)]
     if isinstance(table, Tensor):
-        table = (table.double() if table.is_floating_point() else table).numpy(force=True)
+        table = (table.cpu().double() if table.is_floating_point() else table).numpy(force=True)
     values = np.asarray(table).ravel()[:_MOST_VALUES]
     return np.concatenate([values.real, values.imag]) if values.dtype.kind == "c" else values
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from gradtight._torch.unwrapping import reshard
 from gradtight.errors import GradtightError
+from gradtight.training.devices import devices_of
 from gradtight.training.discovery import networks_of
 from gradtight.training.dtensors import is_shard, mesh_of, sharded_like
 from gradtight.training.engine.engine import BaseEngine
@@ -24,7 +25,8 @@ class EngineState:
     def __init__(self, engine: BaseEngine) -> None:
         self.engine = engine
         self.parameters = [p for updater in engine.updaters.values() for p in updater.parameters()]
-        self.device = self.parameters[0].device
+        self.devices = devices_of(self.parameters, engine.modules.values())
+        self.device = self.devices[0]
         self.modules: dict[str, nn.Module] = dict(engine.modules)
         if unnamed := self._outside_modules(self.parameters):
             self.modules |= {f"unnamed-{index}": found for index, found in enumerate(networks_of(unnamed))}
