@@ -32,10 +32,14 @@ def is_in_backward() -> bool:
     return bool(_graph_task_id() != -1)
 
 
+def is_capturing() -> bool:
+    """Whether this thread's CUDA stream is being captured into a graph. To read a value then is an error."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def is_transformed() -> bool:
     """Whether tensors stand in for others here, or something would take note of operations on them."""
-    is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
-    return bool(is_in_functorch() or _dispatch_mode_count() or is_capturing or torch.jit.is_tracing())
+    return bool(is_in_functorch() or _dispatch_mode_count() or is_capturing() or torch.jit.is_tracing())
 
 
 def allowing_inputs() -> Patch:

@@ -30,8 +30,12 @@ class Auditor:
 
     def partial_report(self, error: BaseException | None, complete: bool) -> tuple[Report, dict[str, Any]]:
         """What this process shows by itself, and the rules' states, to be judged with those of the others."""
-        self.ledger.history.complete = complete and error is None
+        self.ledger.history.complete = complete and error is None and not self.observer.captures.gave_up
         report = summarise(self.ledger, self._judge)
+        if self.observer.captures.gave_up:
+            # A warm-up may leave out the step, which then runs only in the graph.
+            waiting = {seen.name for seen in report.optimizers if not seen.steps}
+            report.findings = [finding for finding in report.findings if finding.optimizer not in waiting]
         states = self._judge.states(report)
         report.steps = self.observer.steps
         report.unchecked += self.observer.unchecked()

@@ -8,9 +8,9 @@ from gradtight.audit.record import Location, Report
 from gradtight.probe.sites import Line, Site
 
 # More than these would not fit a screen: lines of a finding, and characters of generated or minified code.
-_MOST_LOCATIONS = 6
+_MOST_LOCATIONS = 7
 _LONGEST_SOURCE = 400
-_ACTIONS = ("backward", "step", "clear", "clip")
+_ACTIONS = ("backward", "step", "clear", "clip", "unscale")
 
 
 def shorten(report: Report, folder: Path) -> None:
@@ -27,21 +27,24 @@ def locate(site: Site, role: str, note: str = "") -> Location:
     return _location(site.line, role, note)
 
 
-def locations(calls: list[FaultLocation]) -> list[Location]:
-    """The user's line for each call, then the lines that called those, as a helper's own say little."""
+def locations(calls: list[FaultLocation], backwards: list[Site], steps: list[Site]) -> list[Location]:
+    """The user's line for each call, a framework's own lines, and then the callers, as a helper's lines say little.
+
+    `backwards` and `steps` are all of the run's.
+    """
     sited = [(site, role, note) for site, role, note in calls if site]
     actions = [site for site, role, _ in sited if role in _ACTIONS]
-    backwards, steps = ({site.line for site, role, _ in sited if role == wanted} for wanted in ("backward", "step"))
     # One line that runs both, such as `trainer.fit()`, shows nothing: the library's own line is shown as well.
-    loops = backwards & steps
+    loops = {site.line for site in backwards} & {site.line for site in steps}
     found: dict[Line, Location] = {}
     for site, role, note in sited:
         line = site.line
-        if role in _ACTIONS and line in loops and (inside := _inside_library(site, actions)):
+        if line in loops and line.user and site.in_library:
             found.setdefault(line, _location(line, "caller", "runs this loop"))
-            line = inside
+            line = _inside_library(site, [*actions, *backwards, *steps]) if role in _ACTIONS else site.lines[0]
         known = found.setdefault(line, _location(line, role, note))
         known.note = known.note or note
+    found = dict(sorted(found.items(), key=lambda item: not item[0].user))
     for site, _, _ in sited:
         callers = [line for line in site.lines if line.user][1:2]
         # A caller that they all share, such as `main()` or `trainer.fit()`, tells nothing apart.
@@ -50,13 +53,10 @@ def locations(calls: list[FaultLocation]) -> list[Location]:
     return list(found.values())[:_MOST_LOCATIONS]
 
 
-def _inside_library(site: Site, sites: list[Site]) -> Line | None:
-    """Where one line of the user's runs both a backward and a step, the library's line at which they part."""
-    rivals = [other for other in sites if other is not site and other.line == site.line]
-    if not site.in_library or not rivals:
-        return None
+def _inside_library(site: Site, sites: list[Site]) -> Line:
+    """Where one line of the user's runs several of these calls, the library's line at which they part."""
     outward = site.lines[::-1]
-    shared = max(_shared(outward, other.lines[::-1]) for other in rivals)
+    shared = max((_shared(outward, other.lines[::-1]) for other in sites if other is not site), default=len(outward))
     line = outward[min(shared, len(outward) - 1)]
     return site.lines[0] if line.user else line
 

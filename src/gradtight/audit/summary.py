@@ -31,7 +31,7 @@ def summarise(ledger: Ledger, judge: Judge) -> Report:
     shown = dict.fromkeys([*seen[:_MOST_SHOWN], *(fault.loss for fault in faults if fault.loss)])
     ids = {loss: f"loss-{number}" for number, loss in enumerate(shown, 1)}
     unexamined = sum(stats.unexamined for stats in history.optimizers.values())
-    report.findings = distinct(_finding(fault, ids, sampled=unexamined > 0) for fault in faults)
+    report.findings = distinct(_finding(fault, history, ids, sampled=unexamined > 0) for fault in faults)
     report.unchecked += _unchecked(history, unexamined)
     report.optimizers = [_optimizer(opt, history.of(opt)) for opt in active]
     report.losses = [_loss(loss, ids[loss]) for loss in shown]
@@ -65,6 +65,9 @@ def _tell_apart(losses: list[LossHistory]) -> None:
     """Losses that pass through one helper all have its name for them, and differ in the line that calls it."""
     namesakes: dict[object, list[LossHistory]] = defaultdict(list)
     for loss in losses:
+        # A library's model may compute the loss too, all under the user's one line.
+        if not loss.name and loss.made and loss.made.in_library and loss.made.line == loss.site.line:
+            loss.name = f"the loss at {Path(loss.made.lines[0].file).name}:{loss.made.lines[0].number}"
         namesakes[loss.name or loss.site.line].append(loss)
     for group in namesakes.values():
         for loss in group:
@@ -95,13 +98,15 @@ def distinct(findings: Iterable[Finding]) -> list[Finding]:
     return list(found.values())
 
 
-def _finding(fault: Fault, ids: dict[LossHistory, str], sampled: bool) -> Finding:
+def _finding(fault: Fault, history: History, ids: dict[LossHistory, str], sampled: bool) -> Finding:
+    backwards = [loss.site for loss in history.losses.values()]
+    steps = [stats.site for stats in history.optimizers.values() if stats.site]
     return Finding(
         fault.rule,
         fault.severity,
         re.sub(r"(?<=\d) (steps|backward passes)\)$", r" examined \1)", fault.message) if sampled else fault.message,
         fault.fix,
-        locations(fault.locations),
+        locations(fault.locations, backwards, steps),
         fault.count,
         fault.opt.name if fault.opt else None,
         [param.name for param in fault.params],

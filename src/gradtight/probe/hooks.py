@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from gradtight._torch.autograd import DisableTorchFunction
+from gradtight._torch.autograd import DisableTorchFunction, is_capturing
 from gradtight._torch.check import check_torch
 from gradtight._torch.compiler import set_compiler, uncompiled
 from gradtight._torch.patching import Patch
@@ -36,12 +36,12 @@ class Hooks(ExitStack):
 
     @uncompiled
     def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T | None:
-        """Call a probe's code out of sight of the compiler and of function modes."""
+        """Call a probe's code out of sight of the compiler and of function modes, and never in a CUDA graph."""
         if not self.open:
             return None
         compiler = set_compiler(None)
         try:
-            if not is_compiling():
+            if not (is_compiling() or is_capturing()):
                 with DisableTorchFunction():
                     return function(*args, **kwargs)
         except Exception as error:

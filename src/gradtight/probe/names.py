@@ -151,6 +151,8 @@ def living(*classes: type) -> list[Any]:
 def _variables(frame: FrameType) -> list[tuple[str, Any]]:
     variables = frame.f_locals
     found = [pair for pair in variables.items() if isinstance(pair[0], str) and not pair[0].startswith("__")]
+    # In an optimizer's own method, or its wrapper's, `self` is no name for it.
+    found = [(name, value) for name, value in found if not (name == "self" and issubclass(type(value), Optimizer))]
     # Before 3.13 the frame keeps this snapshot, and with it one iteration's tensors and graphs. Three
     # references (the frame's, ours, the call's) mean that the program did not ask for it by `locals()`.
     snapshot = sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED

@@ -1,6 +1,7 @@
 """Small summaries of tensors of any layout. None of them changes a tensor or draws a random number."""
 
 import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,16 +31,69 @@ def address(tensor: Tensor) -> int:
         return 0
 
 
+def is_on_host(tensor: Tensor) -> bool:
+    """To read any other tensor is to wait until its device has done all the work that it was given."""
+    return tensor.is_cpu or tensor.is_meta
+
+
+def read(scalars: Sequence[Tensor]) -> list[float]:
+    """With one wait for the device."""
+    device = next((scalar.device for scalar in scalars if not is_on_host(scalar)), None)
+    if device is None:
+        return list(map(Tensor.item, scalars))
+    return list(torch.stack([scalar.to(device) for scalar in scalars]).tolist())
+
+
+class LateValue:
+    """A number that a device sends to the host whenever it gets to it, so that nobody waits."""
+
+    def __init__(self) -> None:
+        self._host: Tensor | None = None
+
+    def swap(self, scalar: Tensor) -> float:
+        """Ask for this value, and give the latest that has arrived: an earlier one, and at first 0."""
+        if self._host is None:
+            with torch.inference_mode(False):
+                self._host = torch.zeros((), dtype=torch.float32, device="cpu", pin_memory=scalar.is_cuda)
+        arrived = self._host.item()
+        self._host.copy_(scalar.detach().float(), non_blocking=True)
+        return arrived
+
+
+def unread_extremes(tensor: Tensor) -> Sequence[Tensor]:
+    """For `read_extremes`, when they are needed."""
+    return torch.aminmax(dense(tensor))
+
+
+def read_extremes(unread: Iterable[Sequence[Tensor]]) -> list[tuple[float, float]]:
+    values = read([scalar for pair in unread for scalar in pair])
+    return list(zip(values[::2], values[1::2], strict=True))
+
+
+def all_extremes(tensors: Iterable[Tensor]) -> list[tuple[float, float]]:
+    """With one wait for the device."""
+    return read_extremes(map(unread_extremes, tensors))
+
+
 def extremes(tensor: Tensor) -> tuple[float, float]:
     """Enough to tell cleared, rescaled and rewritten apart, in one pass."""
-    low, high = torch.aminmax(dense(tensor))
-    return low.item(), high.item()
+    return all_extremes([tensor])[0]
 
 
 def fingerprint(tensor: Tensor) -> float:
+    return _fingerprint(tensor).item()
+
+
+def fingerprints(tensors: Iterable[Tensor]) -> list[float]:
+    """With one wait for the device."""
+    return read([_fingerprint(tensor) for tensor in tensors])
+
+
+def _fingerprint(tensor: Tensor) -> Tensor:
     values = dense(tensor)
     wide = torch.promote_types(values.dtype, torch.float32)
-    return float(values.sum(dtype=torch.float32) + torch.linalg.vector_norm(values, dtype=wide))
+    norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
+    return values.sum(dtype=torch.float32) + norm
 
 
 def is_finite(tensor: Tensor) -> bool:
@@ -50,25 +104,38 @@ def is_finite(tensor: Tensor) -> bool:
 
 def norms(tensors: list[Tensor]) -> list[float]:
     """With one wait for the device."""
-    if not tensors:
-        return []
+    return read(_norms(tensors)) if tensors else []
+
+
+def unread_norm(tensors: list[Tensor]) -> Tensor:
+    """Of them all together, on the first one's device."""
+    found = _norms(tensors)
+    total: Tensor = torch.linalg.vector_norm(torch.stack([norm.to(found[0].device) for norm in found]).float())
+    return total
+
+
+def _norms(tensors: list[Tensor]) -> Sequence[Tensor]:
     plain = [
         t if type(t) is Tensor and t.layout is torch.strided and not t.requires_grad else dense(t) for t in tensors
     ]
-    found = foreach_norm(plain)
-    if found[0].is_cpu:
-        return list(map(Tensor.item, found))
-    return list(torch.stack([norm.to(found[0].device, torch.float32) for norm in found]).tolist())
+    found: Sequence[Tensor] = foreach_norm(plain)
+    return found
 
 
 def sample(tensor: Tensor) -> Any:
     """Evenly spaced values on the CPU, scaled so that its norm estimates the tensor's."""
-    if tensor.layout is not torch.strided:
-        return None
-    flat = dense(tensor).reshape(-1)
+    return samples([tensor])[0] if tensor.layout is torch.strided else None
+
+
+def samples(tensors: list[Tensor]) -> list[Tensor]:
+    """The `sample` of each of these strided tensors, with one wait for the device."""
+    if not tensors:
+        return []
+    flats = [dense(tensor).reshape(-1) for tensor in tensors]
     # An odd stride does not fall in step with the usual power-of-two widths.
-    picked = flat[:: len(flat) // _SAMPLES | 1]
-    return picked.cpu().double() * math.sqrt(len(flat) / len(picked))
+    picked = [flat[:: flat.numel() // _SAMPLES | 1].to(flats[0].device) for flat in flats]
+    parts = torch.cat(picked).cpu().double().split_with_sizes([part.numel() for part in picked])
+    return [part * math.sqrt(flat.numel() / part.numel()) for flat, part in zip(flats, parts, strict=True)]
 
 
 def looks_designed(weight: nn.Parameter) -> bool:

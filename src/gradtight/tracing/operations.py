@@ -34,6 +34,13 @@ _PASSED_ON = frozenset({"data", "grad", "T", "mT", "real", "imag"})
 _IGNORED = frozenset({"size", "dim", "__len__", "numel", "backward", "is_floating_point", "__hash__", "stride"})
 
 
+def _edits(name: str, func: Any) -> bool:
+    """Whether a function whose name ends in `_` changes its first argument's values. Setting `.grad` does not."""
+    if name == "__set__":
+        return getattr(func.__self__, "__name__", "") == "data"
+    return name == "__setitem__" or not (name.endswith("__") or name == "requires_grad_")
+
+
 class Tracer(TorchFunctionMode):
     """Calls `seen(name, args, kwargs, result)` after each torch function, while `wanted` and within its budget.
 
@@ -72,8 +79,7 @@ class Tracer(TorchFunctionMode):
         if name in _IGNORED or is_in_functorch():
             return func(*args, **kwargs)
         self.budget -= 1
-        in_place = name.endswith("_") and (name in ("__setitem__", "__set__") or not name.endswith("__"))
-        edited = self._hooks.run(self._editing, args[0]) if in_place and args else None
+        edited = self._hooks.run(self._editing, args[0]) if name.endswith("_") and args and _edits(name, func) else None
         result = func(*args, **kwargs)
         if edited:
             self._hooks.run(edited)

@@ -1,5 +1,10 @@
 """Turning each backward into an event, with its graph and a sample of its gradient in a full trace."""
 
+import math
+from collections import defaultdict
+
+import torch
+
 from gradtight._torch.nodes import Node, backward_code, function_of
 from gradtight._torch.tensors import gradient_hooks
 from gradtight.audit.events import Backward, GradientSample, GraphSummary
@@ -11,7 +16,7 @@ from gradtight.audit.observer.registry import Leaf, params_of, with_gradient
 from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site
-from gradtight.probe.values import sample
+from gradtight.probe.values import LateValue, dense, is_on_host, samples
 
 
 class Backwards:
@@ -24,6 +29,7 @@ class Backwards:
         self._trace = trace
         self._loss_names: dict[Site, str | None] = {}
         self._sizes = GraphSizes()
+        self._late_losses: dict[Site, LateValue] = defaultdict(LateValue)
         # Of the running backward: its graph, and the gradients that it adds to.
         self._graph: GraphSummary | None = None
         self._before: GradientSample = {}
@@ -40,6 +46,8 @@ class Backwards:
         empty = len(leaves) - len(with_gradient(leaves))
         graph = None if self._sampling.skips((call.site, empty)) else self._examine(call)
         self.running = call
+        if not self._sampling.full_trace and self._was_finite(call):
+            call.finite = True
         if not call.finite:
             self._sampling.suspect()
         self._observed.notify(Probe.backward_begin, call, graph)
@@ -68,6 +76,15 @@ class Backwards:
             self._gradients.report_changes(leaves, thorough=False)
         elif written := self._gradients.written(leaves, self.running.site):
             self._report(self.running, written, None, None, failed=False)
+
+    def _was_finite(self, call: BackwardCall) -> bool:
+        """Between full traces nobody waits for a device: its loss is read only once an earlier one was not finite."""
+        if all(map(is_on_host, call.losses)):
+            return False
+        if len(self._late_losses) > MOST_SITES:
+            self._late_losses.clear()
+        first, *others = (dense(loss).sum(dtype=torch.float32) for loss in call.losses)
+        return math.isfinite(self._late_losses[call.site].swap(sum(others, first)))
 
     def _examine(self, call: BackwardCall) -> LossGraph | None:
         registry = self._registry
@@ -112,5 +129,5 @@ def _read_added(leaves: list[Leaf], graph: GraphSummary, before: GradientSample)
 
 
 def _sketch(leaves: list[Leaf]) -> GradientSample:
-    samples = {leaf.param: sample(gradient) for leaf in leaves if (gradient := leaf.gradient()) is not None}
-    return {param: values for param, values in samples.items() if values is not None}
+    gradients = {leaf.param: g for leaf in leaves if (g := leaf.gradient()) is not None and g.layout is torch.strided}
+    return dict(zip(gradients, samples(list(gradients.values())), strict=True))

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -18,8 +18,9 @@ from gradtight.audit.observer.registry import Leaf, gradient_of, params_of
 from gradtight.audit.observer.set_aside import SetAside
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
-from gradtight.probe.values import extremes
+from gradtight.probe.values import all_extremes, read_extremes, unread_extremes
 
+Extremes = tuple[float, float]
 # How far the rounding of a 16-bit gradient can move its two extremes apart when it is rescaled.
 _HALF_PRECISION = 1e-2
 
@@ -45,6 +46,8 @@ class Gradients:
         self._registry = observed.registry
         self._emit = observed.emit
         self._accessed: dict[Leaf, None] = {}
+        # The extremes of fetched gradients, as they were then. They are read together, at the next report.
+        self._unread: dict[Leaf, Sequence[Tensor]] = {}
         self._aside = SetAside()
         self._clamped: dict[Leaf, Site] = {}
         self._cleared_at: Site | None = None
@@ -99,8 +102,12 @@ class Gradients:
 
     def _note_extremes(self, leaves: list[Leaf]) -> None:
         for leaf in leaves:
-            gradient = leaf.gradient() if (self.full_trace or leaf.opaque) and leaf.state else None
-            leaf.extremes = None if gradient is None else extremes(gradient)
+            leaf.extremes = None
+        if self._unread:
+            for leaf in leaves:
+                self._unread.pop(leaf, None)
+        for leaf, now in _extremes([s for s in leaves if (self.full_trace or s.opaque) and s.state]).items():
+            leaf.extremes = now
 
     def after_backward(self, leaves: list[Leaf]) -> None:
         """Hooks run inside a backward, and may have read or dropped what it wrote."""
@@ -117,7 +124,8 @@ class Gradients:
 
     def report_empty(self, leaves: list[Leaf]) -> None:
         """Report those that code which counted as torch's own has cleared."""
-        if empty := params_of(s for s in leaves if (g := s.gradient()) is None or extremes(g) == (0, 0)):
+        now = _extremes(leaves)
+        if empty := params_of(leaf for leaf in leaves if now.get(leaf, (0, 0)) == (0, 0)):
             self._emit(Clear(empty))
 
     def _attribute(self, hooks: Hooks) -> property:
@@ -145,7 +153,7 @@ class Gradients:
     def _fetched(self, parameter: nn.Parameter, gradient: Tensor, frame: FrameType) -> None:
         if (leaf := self._registry.find(parameter)) and (use := gradient_use(frame)) is not GradientUse.TEST:
             if leaf not in self._accessed and leaf.extremes is None:
-                leaf.extremes = extremes(gradient)
+                self._unread[leaf] = unread_extremes(gradient)
             leaf.read |= use is GradientUse.READ
             leaf.fetches += use is GradientUse.READ
             if use is GradientUse.CLAMP:
@@ -164,10 +172,14 @@ class Gradients:
             self._cleared_at = call_site()
 
     def _report(self, leaves: list[Leaf]) -> None:
+        unread, self._unread = self._unread, {}
+        for leaf, before in zip(unread, read_extremes(unread.values()), strict=True):
+            leaf.extremes = before
+        now = _extremes(leaves)
         if self._clamped:
-            self._report_clamps()
+            self._report_clamps(now)
         read = params_of(leaf for leaf in leaves if leaf.read)
-        factors = {leaf.param: self._change(leaf) for leaf in leaves}
+        factors = {leaf.param: self._change(leaf, now.get(leaf)) for leaf in leaves}
         site, self._cleared_at = self._cleared_at, None
         self._accessed.clear()
         # Of a rewritten set, a scalar's gradient or an unchanged one only looks rescaled.
@@ -180,27 +192,23 @@ class Gradients:
         if gone := cleared | changed if rewritten else cleared:
             self._emit(Clear(gone, site))
         if changed and rewritten:
-            assigned = (leaf.gradient() for leaf in leaves if leaf.param in changed)
-            self._emit(Assign(changed, computed=any(g is not None and extremes(g) != (0, 0) for g in assigned)))
+            self._emit(Assign(changed, computed=any(now[leaf] != (0, 0) for leaf in now if leaf.param in changed)))
         elif changed:
             self._emit(Rescale(changed, min(factors[param] or 1 for param in changed)))
         for event in self._aside.put_back():
             self._emit(event)
 
-    def _report_clamps(self) -> None:
+    def _report_clamps(self, now: dict[Leaf, Extremes]) -> None:
         """A clamped gradient is still the backward's, whatever that has done to its extremes."""
         clamped, self._clamped = self._clamped, {}
         self._emit(Clip(params_of(clamped), next(iter(clamped.values())), by_norm=False, limit_unknown=True))
         for leaf in clamped:
-            gradient = None if leaf.read or leaf.assigned else leaf.gradient()
-            if gradient is not None and (now := extremes(gradient)) != (0, 0):
-                leaf.extremes = now
+            if not (leaf.read or leaf.assigned) and now.get(leaf, (0, 0)) != (0, 0):
+                leaf.extremes = now[leaf]
 
-    def _change(self, leaf: Leaf) -> float | None:
+    def _change(self, leaf: Leaf, now: Extremes | None) -> float | None:
         """By what factor the gradient has changed; None if it is a new one."""
         before, had, assigned, read = leaf.extremes, leaf.state, leaf.assigned, leaf.read
-        gradient = leaf.gradient()
-        now = None if gradient is None else extremes(gradient)
         leaf.state, leaf.read, leaf.assigned = _states([leaf])[0], False, False
         leaf.extremes = now if self.full_trace or leaf.opaque else None
         if now is None:
@@ -217,11 +225,19 @@ class Gradients:
         return factor
 
 
+def _extremes(leaves: list[Leaf]) -> dict[Leaf, Extremes]:
+    """Of those that have a gradient."""
+    if not leaves:
+        return {}
+    gradients = {leaf: gradient for leaf in leaves if (gradient := leaf.gradient()) is not None}
+    return dict(zip(gradients, all_extremes(gradients.values()), strict=True))
+
+
 def _where(factors: dict[Param, float | None], test: Callable[[float | None], bool]) -> Params:
     return frozenset(param for param, factor in factors.items() if test(factor))
 
 
-def _ratio(before: tuple[float, float], after: tuple[float, float]) -> float | None:
+def _ratio(before: Extremes, after: Extremes) -> float | None:
     """The one factor that takes both extremes to their new values, if there is one."""
     if repr(before) == repr(after):  # NaN included
         return 1.0

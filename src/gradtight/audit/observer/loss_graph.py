@@ -88,7 +88,7 @@ class LossGraph:
             shares=self._shares(site),
             on_data=not self.weights.issuperset(self.roots),
             tapped=any(map(_is_tapped, self.edges)),
-            made=next((self.site_of(root) for root in self.roots), None),
+            made=next(map(self._computed_at, self.roots), None),
             flat={stop: self.registry.params(mask) for stop, mask in self._flat(site).items()},
             work=self._work(owners) if few else {},
         )
@@ -100,6 +100,13 @@ class LossGraph:
             return found
         later = [n for n in self.edges if self.age[n] > self.age[node] and SITE in n.metadata]
         return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
+
+    def _computed_at(self, root: Node) -> Site | None:
+        """Where a loss was computed, and not where a framework then divided or scaled it."""
+        node = root
+        while (site := self.site_of(node)) and site.in_library and is_linear(node) and len(self.edges[node]) == 1:
+            (node,) = self.edges[node]
+        return self.site_of(node) or self.site_of(root)
 
     def _weights_at(self, node: Node) -> int:
         """The parameters that this node applies to data."""

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from gradtight.audit.events import Clip, Read, UnexaminedSteps
 from gradtight.audit.observer.backwards import Backwards
+from gradtight.audit.observer.captures import Captures
 from gradtight.audit.observer.clips import Clips
 from gradtight.audit.observer.gradients import Gradients
 from gradtight.audit.observer.origins import Origins
@@ -41,6 +42,8 @@ class Observer:
         self._sink = sink
         self._errors: dict[str, str] = {}
         self._made_trainable: WeakValueDictionary[int, Optimizer] = WeakValueDictionary()
+        self._lasting_hooks = Hooks(self._failed)
+        self.captures = Captures(self._lasting_hooks, lambda: self._trace.tracer.suspend(), self._stop, stepped)
         hooks = self._hooks = Hooks(self._failed)
         self._registry = Registry(Origins(hooks, lambda: self._trace.depth.inside), self._emit)
         observed = self._observed = Observed(hooks, self._registry, self.sampling, self._emit)
@@ -66,6 +69,10 @@ class Observer:
         self._hooks.run(self._find_existing)
 
     def close(self) -> None:
+        self._stop()
+        self._lasting_hooks.close()
+
+    def _stop(self) -> None:
         self._hooks.run(self.sampling.stop_skipping)
         self._trace.tracer.wanted = False
         self._hooks.close()
@@ -74,6 +81,7 @@ class Observer:
         compiled = [f"{Path(line.file).name}:{line.number}" for line in self._trace.tracer.compiled]
         return [
             *(f"the inside of the compiled call at {place}" for place in sorted(compiled)),
+            *self.captures.unchecked(),
             *(line for probe in self.probes for line in probe.unchecked()),
         ]
 

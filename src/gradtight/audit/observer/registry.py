@@ -17,7 +17,7 @@ from gradtight.audit.observer.origins import Origins
 from gradtight.probe.names import Names
 from gradtight.probe.sites import Site
 from gradtight.probe.steps import inner_optimizers, parameters_of
-from gradtight.probe.values import looks_designed
+from gradtight.probe.values import LateValue, looks_designed
 
 # A set of parameters is an integer while a graph is walked. The two lowest bits stand for a leaf that is no
 # parameter, and for the parameters inside a reentrant checkpoint.
@@ -69,6 +69,7 @@ class Owner:
     mask: int = 0
     last_backward: int = 0
     """How many backward passes there had been at its last step."""
+    late_norm: LateValue = field(default_factory=LateValue)
 
 
 def params_of(leaves: Iterable[Leaf]) -> Params:

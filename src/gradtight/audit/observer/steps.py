@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Callable
 
+from torch import Tensor
+
 from gradtight.audit.events import Opt, OptimizerStep, Read
 from gradtight.audit.observer.backwards import Backwards
 from gradtight.audit.observer.gradients import Gradients
@@ -11,7 +13,7 @@ from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Leaf, Owner, params_of, with_gradient
 from gradtight.audit.observer.trace.full_trace import FullTrace
 from gradtight.probe.steps import StepCall
-from gradtight.probe.values import fingerprint, is_finite, norms
+from gradtight.probe.values import fingerprints, is_finite, is_on_host, norms, unread_norm
 
 
 class Steps:
@@ -88,7 +90,7 @@ class Steps:
         owner.last_backward = self._sampling.backwards
         norm = None
         if not (safe or call.skipped):
-            norm = math.hypot(*norms([leaf.gradient() for leaf in leaves])) / call.grad_scale
+            norm = self._norm(owner, [leaf.gradient() for leaf in leaves], call.grad_scale)
         if safe or (skips and norm is not None and math.isfinite(norm)):
             self.unexamined[owner.opt] += call.rounds == 1
             return None
@@ -100,6 +102,14 @@ class Steps:
         if norm is not None and not math.isfinite(norm):
             event.non_finite = params_of(leaf for leaf in leaves if not is_finite(leaf.gradient()))
         return event
+
+    def _norm(self, owner: Owner, gradients: list[Tensor], scale: float) -> float:
+        """Between full traces nobody waits for a device: an earlier step's norm stands in, unless that was odd."""
+        if gradients and not is_on_host(gradients[0]):
+            earlier = owner.late_norm.swap(unread_norm(gradients) / scale)
+            if 0 < earlier < math.inf and not self._sampling.full_trace:
+                return earlier
+        return math.hypot(*norms(gradients)) / scale
 
     def _conclude(self, leaves: list[Leaf]) -> None:
         event, self.pending = self.pending, None
@@ -128,4 +138,4 @@ class Steps:
 
 def _outer_weights(leaves: list[Leaf]) -> list[float]:
     """The first and last layers are enough to tell whether a step has moved anything."""
-    return [fingerprint(leaf.tensor()) for leaf in leaves[:2] + leaves[-2:]]
+    return fingerprints(leaf.tensor() for leaf in leaves[:2] + leaves[-2:])

@@ -8,7 +8,7 @@ from torch import Tensor
 from gradtight.audit.events import Edit, Params
 from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.audit.observer.registry import Leaf, params_of
-from gradtight.probe.values import address, fingerprint
+from gradtight.probe.values import address, fingerprint, fingerprints
 
 
 class Weights:
@@ -36,14 +36,14 @@ class Weights:
         """Those that have changed since the last call, though no optimizer has ever stepped them."""
         moved = []
         firsts: dict[tuple[float, tuple[int, ...]], list[Leaf]] = {}
-        for leaf in self._observed.registry.leaves.values():
-            tensor = leaf.tensor()
-            if not leaf.stepped and tensor is not None and tensor.requires_grad:
-                before, leaf.weight = leaf.weight, fingerprint(tensor)
-                if before is None and leaf.weight and tensor.ndim > 1:
-                    firsts.setdefault((leaf.weight, leaf.param.shape), []).append(leaf)
-                elif before is not None and repr(before) != repr(leaf.weight):
-                    moved.append(leaf)
+        leaves = (leaf for leaf in self._observed.registry.leaves.values() if not leaf.stepped)
+        tensors = {leaf: tensor for leaf in leaves if (tensor := leaf.tensor()) is not None and tensor.requires_grad}
+        for leaf, now in zip(tensors, fingerprints(tensors.values()), strict=True):
+            before, leaf.weight = leaf.weight, now
+            if before is None and now and tensors[leaf].ndim > 1:
+                firsts.setdefault((now, leaf.param.shape), []).append(leaf)
+            elif before is not None and repr(before) != repr(now):
+                moved.append(leaf)
         # Equal matrices did not come about by chance: one is a copy, as a target network is.
         for leaf in (leaf for twins in firsts.values() if len(twins) > 1 for leaf in twins):
             leaf.param.origin = "given"
