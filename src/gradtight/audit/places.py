@@ -44,7 +44,7 @@ def locations(calls: list[FaultLocation], backwards: list[Site], steps: list[Sit
             line = _inside_library(site, [*actions, *backwards, *steps]) if role in _ACTIONS else site.lines[0]
         known = found.setdefault(line, _location(line, role, note))
         known.note = known.note or note
-    found = dict(sorted(found.items(), key=lambda item: not item[0].user))
+    found = dict(sorted(found.items(), key=lambda item: (not item[0].user, item[1].role == "caller")))
     for site, _, _ in sited:
         callers = [line for line in site.lines if line.user][1:2]
         # A caller that they all share, such as `main()` or `trainer.fit()`, tells nothing apart.

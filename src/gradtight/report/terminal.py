@@ -1,10 +1,14 @@
 """An audit's report as text."""
 
+import re
+
 from gradtight.audit.faults import listed
 from gradtight.audit.record import SEVERITIES, Finding, LossSeen, OptimizerSeen, Report
 from gradtight.diff.compare.wording import count
 from gradtight.report.style import paint, plain
 
+# A library's file goes by its package, or its path would push the line off the screen.
+_INSTALLED = re.compile(r"^.*[/\\](site|dist)-packages[/\\]")
 _WIDEST_SOURCE = 56
 _MOST_OPTIMIZERS = 12
 VERDICT_STYLES = {"faulty": "error", "clean": "clean", "none": "warning"}
@@ -55,7 +59,7 @@ def verdict(report: Report) -> str:
 
 
 def _finding(finding: Finding, colour: bool) -> list[str]:
-    places = [f"{place.file}:{place.line}" for place in finding.locations]
+    places = [f"{_INSTALLED.sub('', place.file)}:{place.line}" for place in finding.locations]
     sources = [_shortened(place.source) for place in finding.locations]
     title = paint(f"{finding.severity}[{finding.rule}]", finding.severity, colour)
     lines = [title + paint(f": {finding.message}", "bold", colour)]
