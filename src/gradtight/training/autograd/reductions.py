@@ -21,6 +21,7 @@ from gradtight._torch.pytree import tensors_in
 from gradtight.tracing.terms import split_sum
 from gradtight.training import buffers, rng
 from gradtight.training.autograd import nodes
+from gradtight.training.autograd.handed import HandedGradient
 from gradtight.training.autograd.nodes import Number, constant_of, input_shape, trunk
 
 Slot = tuple[Node, int]  # a node, and which of its inputs
@@ -286,6 +287,8 @@ def _read_function_object(node: Node, path: _Path, weights: Collection[Tensor]) 
     if is_compiled(node):
         counted = [Reduction("counted", node, (), *each, obstacle="a compiled region") for each in divisors_in(node)]
         return counted or [Reduction("opaque", node)]
+    if function_of(node) is HandedGradient:
+        return [Reduction("mean", node, input_shape(node))]
     if function_of(node) is CheckpointFunction:
         return _read_through(_run_again(node, path.output), path, weights)
     if len(below := input_nodes(node)) == 1 and nodes.has_scalar_inputs(node):  # a wrapper's mark on an output

@@ -35,8 +35,11 @@ class Callback:
     def batch_end(self, engine: Any, batch: Any, updates: dict[str, Update]) -> None:
         """After the last phase. `engine.step_count` includes this batch."""
 
-    def after_validation(self, engine: Any, metrics: dict[str, float]) -> None:
-        """`fit` has validated."""
+    def after_validation(self, engine: Any, metrics: dict[str, Any]) -> None:
+        """`fit` has validated. `metrics` holds the numbers, and each `gt.Audio` and `gt.Image`."""
+
+    def after_log(self, engine: Any, row: dict[str, Any]) -> None:
+        """`fit` has made this row of `metrics.jsonl`, or would have with `out`."""
 
     def epoch_end(self, engine: Any, epoch: int) -> None:
         """`fit` has come to the end of the loader."""
@@ -45,4 +48,4 @@ class Callback:
         """A checkpoint is complete on disk."""
 
     def fit_end(self, engine: Any) -> None:
-        """`fit` has taken all its steps."""
+        """`fit` has taken all its steps, or `engine.stop()` has ended it."""

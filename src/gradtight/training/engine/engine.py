@@ -74,6 +74,7 @@ class BaseEngine:
         self.callbacks = list(callbacks)
         self.capture = capture
         self.step_count = self.replays = 0
+        self.is_asked_to_stop = False
         self.forward, self._split = forward, split
         self._setup: Setup | None = None
         self._lists: dict[int, bool] = {}  # what cutting has learned from earlier batches
@@ -111,6 +112,10 @@ class BaseEngine:
         self.notify("batch_end", batch, updates)
         reseed_rnn_dropout(setup.devices)  # as a validation or a checkpoint would, for a loader that runs an RNN
         return updates
+
+    def stop(self) -> None:
+        """End `fit` after this batch, on all ranks, as a finished run: validated, saved, and able to go on."""
+        self.is_asked_to_stop = True
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The Engine's precision, for validation and sampling."""

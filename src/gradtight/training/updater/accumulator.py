@@ -16,7 +16,7 @@ from gradtight.training.updater.adapters import Adapter
 from gradtight.training.updater.figures import Share, mean_metrics, mean_terms, shares_of
 from gradtight.training.updater.groups import MEANS, SUMS, Context, Groups
 from gradtight.training.updater.growth import Probe
-from gradtight.training.updater.loss import AnyLoss, Figures, figures_of, total, unpacked
+from gradtight.training.updater.loss import HANDED, AnyLoss, Figures, figures_of, total, unpacked
 from gradtight.training.updater.pools import Pool, Pools, joined, pour, settle
 
 _NO_CONTEXT = nullcontext()
@@ -101,6 +101,7 @@ class Accumulator:
         self.figures = self._parts[0][0]
         if len(self._parts) > 1:
             self.figures = self._mean_figures()
+        self.figures.terms.pop(HANDED, None)
         is_weighted = self.plan.samples is None and self.plan.window_size > 1
         self.weight = mean_share if is_weighted else float(mean_share > 0)
         if not share:

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 
 from gradtight.errors import GradtightError
+from gradtight.training.autograd.handed import HandedGradient
+
+HANDED = "(gradients)"  # the term that stands for `Loss.gradients`. It adds 0 to the loss, and is not reported.
 
 
 @dataclass(slots=True)
@@ -18,12 +21,19 @@ class Loss:
 
     Across microbatches, calls and ranks, a masked mean is weighted by its count, so that the update is that of the
     whole batch. The count is read from the graph. Where that does not show it, give it as `counts[name]`.
+
+    `gradients` are pairs of an output and its gradient, as `torch.autograd.backward` takes them, without any loss
+    scale. Each is weighted as the gradient of a mean over its batch. With them, `terms` may be empty.
     """
 
     terms: Tensor | Mapping[str, Tensor | float]
     _: KW_ONLY
     metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
     counts: Mapping[str, Tensor | float] = field(default_factory=dict)
+    gradients: Iterable[tuple[Tensor, Tensor]] = ()
+
+    def __post_init__(self) -> None:
+        self.gradients = list(self.gradients)  # a zip could be read only once
 
 
 AnyLoss = Tensor | Mapping[str, Tensor | float] | Loss
@@ -41,9 +51,13 @@ def unpacked(loss: AnyLoss, owner: str) -> tuple[dict[str, Tensor], dict[str, Te
     """The terms as scalar tensors, the detached metrics, and the counts. A single tensor is the term "loss"."""
     if not isinstance(loss, Loss):
         return _terms(loss, owner), {}, {}
-    terms = _terms(loss.terms, owner)
+    has_only_gradients = loss.gradients and isinstance(loss.terms, Mapping) and not loss.terms
+    terms = {} if has_only_gradients else _terms(loss.terms, owner)
     if unknown := [name for name in loss.counts if name not in terms]:
         raise GradtightError(f"{owner} has a count for {unknown[0]!r}, which is not among its terms {list(terms)}.")
+    if loss.gradients:
+        with torch.enable_grad():
+            terms[HANDED] = total(_handed(pair, owner) for pair in loss.gradients)
     metrics = {
         name: value_of(value) if isinstance(value, Tensor) else torch.tensor(float(value))
         for name, value in loss.metrics.items()
@@ -63,6 +77,24 @@ def value_of(tensor: Tensor) -> Tensor:
 
 def total(terms: Iterable[Tensor]) -> Tensor:
     return reduce(add, terms)
+
+
+def _handed(pair: object, owner: str) -> Tensor:
+    if not (isinstance(pair, tuple | list) and len(pair) == 2 and all(isinstance(each, Tensor) for each in pair)):
+        raise GradtightError(f"{owner}: give gradients as a list of pairs of tensors, [(output, gradient), ...].")
+    output, gradient = pair
+    if output.shape != gradient.shape or output.is_complex() != gradient.is_complex():
+        raise GradtightError(
+            f"{owner} was handed a gradient of {gradient.dtype} and shape {tuple(gradient.shape)} for an output of "
+            f"{output.dtype} and shape {tuple(output.shape)}. Give each output a gradient of its own kind."
+        )
+    if not output.requires_grad:
+        raise GradtightError(
+            f"{owner} was handed a gradient for a tensor that has no graph. Each pair is (output, gradient), with "
+            "the output as the network returned it."
+        )
+    term: Tensor = HandedGradient.apply(output, gradient.detach())
+    return term
 
 
 def _terms(given: object, owner: str) -> dict[str, Tensor]:

@@ -84,6 +84,7 @@ class Updater:
         name: what messages and logs call it.
         accumulate: step on the weighted mean of this many calls.
         clip_norm, clip_value: limits on the unscaled, reduced gradient, applied in that order.
+            `clip_norm={module: limit, ...}` clips each network by its own norm, and leaves other parameters alone.
         scheduler_interval: move the scheduler after each "update", each "batch" (call), or by `step_scheduler`,
             which `Engine.fit` calls after each "epoch", or after each validation for "plateau".
         scaler: a GradScaler for this Updater alone. Inside a framework that scales, leave it out.
@@ -100,7 +101,7 @@ class Updater:
         *,
         name: str | None = None,
         accumulate: int = 1,
-        clip_norm: float | None = None,
+        clip_norm: clipping.NormLimit = None,
         clip_value: float | None = None,
         scheduler: Any = None,
         scheduler_interval: Interval = "update",
@@ -112,7 +113,6 @@ class Updater:
         if not hasattr(optimizer, "param_groups"):
             raise GradtightError(f"An Updater takes one optimizer, and was given a {type(optimizer).__name__}.")
         options.check_count(owner, "accumulate", accumulate)
-        options.check_limit(owner, "clip_norm", clip_norm)
         options.check_limit(owner, "clip_value", clip_value)
         options.check_choice(owner, "scheduler_interval", scheduler_interval, Interval)
         options.check_choice(owner, "nonfinite", nonfinite, NonFinite)
@@ -122,6 +122,7 @@ class Updater:
         self.scheduler, self.scheduler_interval = scheduler, scheduler_interval
         self.updates = 0
         self._adapter = adapter_for(optimizer, owner)
+        clipping.check_norm_limit(owner, clip_norm, self.parameters())
         self._buffer = AccumulationBuffer()
         self._health = Health(owner)
         self._needs_closure = needs_closure(self.inner_optimizer)

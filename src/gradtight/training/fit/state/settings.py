@@ -107,11 +107,22 @@ def _updater(updater: Updater) -> dict[str, Any]:
     scaler = updater.scaler
     return {
         "accumulate": updater.accumulate,
-        "clip_norm": updater.clip_norm,
+        "clip_norm": _norm_limits(updater),
         "clip_value": updater.clip_value,
         "nonfinite": updater.nonfinite,
         "scheduler_interval": updater.scheduler_interval,
         "scaler": scaler and [scaler.get_growth_factor(), scaler.get_backoff_factor(), scaler.get_growth_interval()],
+    }
+
+
+def _norm_limits(updater: Updater) -> Any:
+    """A module is known by its first parameter's place in the optimizer, which no wrapper changes."""
+    if not isinstance(updater.clip_norm, Mapping):
+        return updater.clip_norm
+    places = {parameter: place for place, parameter in enumerate(updater.parameters())}
+    return {
+        f"from parameter {min(places.get(each, len(places)) for each in module.parameters())}": limit
+        for module, limit in updater.clip_norm.items()
     }
 
 
