@@ -86,6 +86,7 @@ def _recipe(
     add("--new-settings", action="store_true", help="let a resume go on with other data, rates or batches")
     add("--init-from", type=path_argument, metavar="MODEL", help="start from another run's weights, or published ones")
     add("--cpu", action="store_true", help="use the CPU even if there is an accelerator")
+    add("--capture", action="store_true", help="on a CUDA GPU, replay each step as one CUDA graph")
     add("--tensorboard", action="store_true", help="log to TensorBoard as well")
     own: Callable[..., object] = parser.add_argument_group("the model").add_argument
     return own

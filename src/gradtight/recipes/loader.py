@@ -33,16 +33,17 @@ class Loader:
 
     The ranks' shares together are the batch that one process would see. It is no DataLoader because that
     can resume only by loading the epoch again, and its worker processes outlive a killed run. The decoders
-    release the GIL, so threads are enough.
+    release the GIL, so threads are enough. A `pinned` batch goes to a GPU without a wait.
     """
 
-    def __init__(self, source: Source, batch_size: int, seed: int) -> None:
+    def __init__(self, source: Source, batch_size: int, seed: int, *, pinned: bool = False) -> None:
         if batch_size % replicas.count():
             raise GradtightError(
                 f"--batch-size {batch_size} is the total, and must be a multiple of the {replicas.count()} processes."
             )
         self.source, self.batch_size, self.seed = source, batch_size, seed
         self.share = batch_size // replicas.count()
+        self.pinned = pinned
         self.epoch = 0
         self.position = 0
         self._lost: set[int] = set()
@@ -73,6 +74,8 @@ class Loader:
                 batch = default_collate([example.result() for example in ahead])
                 self.position += 1
                 ahead = request(self.position)
+                if self.pinned:  # on this thread: allocating pinned memory on another breaks a CUDA graph's capture
+                    batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
                 yield batch
         self.position = 0
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 import gradtight as gt
-from gradtight.recipes import curves, out_folder, replicas, weights
+from gradtight.recipes import cuda, curves, out_folder, replicas, weights
 from gradtight.recipes.loader import Loader
 from gradtight.recipes.settings import Settings
 
@@ -19,7 +19,7 @@ from gradtight.recipes.settings import Settings
 def started(settings: Settings) -> Iterator[torch.device]:
     """Check the folder, join the other ranks, and seed the weights that are about to be made."""
     out_folder.check(settings)  # before joining, so that no rank has written yet
-    with replicas.joined(settings.cpu) as device:
+    with replicas.joined(settings.cpu) as device, cuda.tuned_convolutions(True):
         torch.manual_seed(settings.seed)
         yield device
 
@@ -94,7 +94,7 @@ class Run(gt.Callback):
             steps=settings.steps or steps,
             out=settings.out,
             resume=settings.resume,
-            validate=validate,
+            validate=cuda.tuned_convolutions(False)(validate),  # each clip has a length of its own
             validate_every=settings.validate_every or validate_every,
             checkpoint_every=settings.checkpoint_every,
             config=self._checked(self.model | common | config, optional or {}),

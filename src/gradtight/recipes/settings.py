@@ -23,6 +23,7 @@ class Settings:
     new_settings: bool = False
     init_from: Path | None = None
     cpu: bool = False
+    capture: bool = False
     tensorboard: bool = False
 
     @property

@@ -19,6 +19,7 @@ def build_engine(
     learning_rate: float = LEARNING_RATE,
     precision: Literal["32", "bf16", "fp16"] = "32",
     microbatches: int = 1,
+    capture: bool = False,
 ) -> gt.Engine:
     """An Engine for batches of `{"image": ..., "noise": ...}`. The networks may be wrapped in DDP."""
 
@@ -40,6 +41,7 @@ def build_engine(
         modules={"generator": generator, "discriminator": discriminator},
         precision=precision,
         microbatches=microbatches,
+        capture=capture,
     )
 
 

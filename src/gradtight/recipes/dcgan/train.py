@@ -22,7 +22,7 @@ MOST_CHANNELS = 8192
 def train(settings: Settings, *, image_size: int | None = None, width: int = 64) -> None:
     with run.started(settings) as device:
         pictures = Pictures(settings.data, image_size)
-        loader = Loader(pictures, settings.batch_size or BATCH_SIZE, settings.seed)
+        loader = Loader(pictures, settings.batch_size or BATCH_SIZE, settings.seed, pinned=device.type == "cuda")
         size, channels = pictures.size, pictures.channels
         if width > (widest := MOST_CHANNELS * 8 // size):
             raise GradtightError(f"--width {width} is past the limit of {widest} for images of {size} by {size}.")
@@ -37,6 +37,7 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
             learning_rate=LEARNING_RATE if settings.learning_rate is None else settings.learning_rate,
             precision=settings.precision,
             microbatches=settings.microbatches,
+            capture=settings.capture,
         )
 
         kind = "colour" if channels == 3 else "grey"

@@ -1,11 +1,13 @@
 """The multi-period and multi-scale discriminators, as one module."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
+from gradtight.recipes import cuda
 from gradtight.recipes.hifigan.convolutions import fastest, same_weights
 from gradtight.recipes.hifigan.presets import SLOPE, Preset
 
@@ -30,13 +32,13 @@ class Discriminators(nn.Module):
     """Judges real and generated audio, each (batch, 1, samples), and returns a list of `Maps` for each.
 
     `fast=False` does every operation as the paper's code does. It has the same weights and, to rounding,
-    the same results.
+    the same results. With `streams`, a GPU runs the discriminators side by side.
     """
 
-    def __init__(self, preset: Preset, *, fast: bool = True) -> None:
+    def __init__(self, preset: Preset, *, fast: bool = True, streams: bool = False) -> None:
         super().__init__()
         width = preset.discriminator_width
-        self.fast = fast
+        self.fast, self.streams = fast, streams
         self.periods = nn.ModuleList(
             _Discriminator(_Fold(period), _PERIOD_LAYERS, width, fast) for period in preset.periods
         )
@@ -47,7 +49,8 @@ class Discriminators(nn.Module):
 
     def forward(self, real: Tensor, fake: Tensor, *, joined: bool = False) -> tuple[list[Maps], list[Maps]]:
         """`joined` passes both as one batch, which pays when the backward pass needs both."""
-        pairs = [self._judge(one, real, fake, joined) for one in (*self.periods, *self.scales)]
+        jobs = [partial(self._judge, one, real, fake, joined) for one in (*self.periods, *self.scales)]
+        pairs = cuda.side_by_side(jobs, [real, fake]) if self.streams and real.is_cuda else [job() for job in jobs]
         return [maps for maps, _ in pairs], [maps for _, maps in pairs]
 
     def _judge(self, one: nn.Module, real: Tensor, fake: Tensor, joined: bool) -> tuple[Maps, Maps]:

@@ -20,6 +20,7 @@ def build_engine(
     gradient_penalty: float = 0.0,
     precision: Literal["32", "bf16", "fp16"] = "32",
     microbatches: int = 1,
+    capture: bool = False,
 ) -> gt.Engine:
     """An Engine for batches of `{"audio": (batch, 1, samples)}`. The networks may be wrapped in DDP.
 
@@ -54,6 +55,7 @@ def build_engine(
         modules={"generator": generator, "discriminator": discriminators},
         precision=precision,
         microbatches=microbatches,
+        capture=capture,
     )
 
 

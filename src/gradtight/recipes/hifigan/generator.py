@@ -90,7 +90,21 @@ class _InverseSTFT(nn.Module):
         magnitude, phase = x.float().chunk(2, dim=1)  # there is no 16-bit FFT on most devices
         spectrum = torch.polar(magnitude.exp(), phase.sin())
         window = torch.hann_window(ISTFT_SIZE, device=x.device)
+        if x.is_cuda:
+            return overlap_add(spectrum, window)
         return torch.istft(spectrum, ISTFT_SIZE, ISTFT_HOP, window=window).unsqueeze(1)
+
+
+def overlap_add(spectrum: Tensor, window: Tensor) -> Tensor:
+    """`torch.istft` without its check of the window, which waits for the device and so cannot be captured."""
+    count, window = spectrum.shape[2], window.unsqueeze(1)
+
+    def summed(frames: Tensor) -> Tensor:
+        length = ISTFT_SIZE + ISTFT_HOP * (count - 1)
+        signal = nn.functional.fold(frames, (1, length), (1, ISTFT_SIZE), stride=(1, ISTFT_HOP))
+        return signal[:, :, 0, ISTFT_SIZE // 2 : -ISTFT_SIZE // 2]
+
+    return summed(torch.fft.irfft(spectrum, ISTFT_SIZE, dim=1) * window) / summed(window.square().expand(1, -1, count))
 
 
 def _convolution(inputs: int, outputs: int, kernel: int, dilation: int = 1) -> nn.Module:

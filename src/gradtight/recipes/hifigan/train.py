@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import gradtight as gt
-from gradtight.recipes import out_folder, run, weights
+from gradtight.recipes import out_folder, replicas, run, weights
 from gradtight.recipes.hifigan import data
 from gradtight.recipes.hifigan.audio import Recording
 from gradtight.recipes.hifigan.discriminators import Discriminators
@@ -16,7 +16,6 @@ from gradtight.recipes.hifigan.presets import PRESETS, Preset
 from gradtight.recipes.hifigan.validation import validate
 from gradtight.recipes.hifigan.vocoder import Vocoder
 from gradtight.recipes.loader import Loader
-from gradtight.recipes.replicas import replicate
 from gradtight.recipes.settings import Settings
 
 
@@ -48,20 +47,23 @@ def train(
             segments = pairs.PairedSegments(training, sizes.whole_segment, given, sizes.hop)
             pairs.check_not_shifted(given, validation, sizes)
             sizes = _for_spectrograms(sizes, given, validation)
-        loader = Loader(segments, settings.batch_size or sizes.batch_size, settings.seed)
+        loader = Loader(segments, settings.batch_size or sizes.batch_size, settings.seed, pinned=device.type == "cuda")
 
-        vocoder, discriminators = Vocoder(sizes).to(device), Discriminators(sizes).to(device)
+        # Eager steps are bound by their launches, so streams pay only in a graph. DDP ties gradients to one stream.
+        streams = settings.capture and replicas.count() == 1
+        vocoder, discriminators = Vocoder(sizes).to(device), Discriminators(sizes, streams=streams).to(device)
         if source:
             source.fill_generator(vocoder.generator)
             if reason := source.fill_discriminators(discriminators, base):
                 run.say(f"{reason}, so the discriminator starts afresh.")
         engine = build_engine(
             sizes,
-            replicate(vocoder.generator),
-            replicate(discriminators),
+            replicas.replicate(vocoder.generator),
+            replicas.replicate(discriminators),
             gradient_penalty=gradient_penalty,
             precision=settings.precision,
             microbatches=settings.microbatches,
+            capture=settings.capture,
         )
         average = None if ema is None else gt.EMA(vocoder.generator, ema)
         if average:
