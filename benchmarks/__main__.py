@@ -5,13 +5,13 @@ import os
 import platform
 import time
 from dataclasses import replace
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 
 import cpuinfo
 import torch
 
 from benchmarks import page, tables
-from benchmarks.sections import SECTIONS
+from benchmarks.sections import ALL_SECTIONS, GPU_SECTIONS, SECTIONS
 
 _PACKAGES = ("torch", "lightning", "accelerate", "coqui-tts-trainer")
 
@@ -22,9 +22,9 @@ def main() -> None:
         torch.set_num_threads(1)  # a convolution's workspace grows with the threads
     machine = _machine(torch.device(options.device))
     print(machine, flush=True)
-    for section in options.sections or SECTIONS:
+    for section in options.sections or (SECTIONS if options.device == "cpu" else GPU_SECTIONS):
         started = time.monotonic()
-        result = replace(SECTIONS[section](options.device), machine=machine)
+        result = replace(ALL_SECTIONS[section](options.device), machine=machine)
         print(f"\n{section} ({time.monotonic() - started:.0f} s)\n")
         if result.loops:
             print(tables.loops(result), end="\n\n")
@@ -35,12 +35,13 @@ def main() -> None:
 
 def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks", description="Measure gradtight's speed and memory.")
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{', '.join(SECTIONS)} (default: all)")
+    names = ", ".join(ALL_SECTIONS)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"{names} (default: all that suit the device)")
     parser.add_argument("--device", default="cpu", help="where to train, such as cuda (default: cpu)")
     parser.add_argument("--docs", action="store_true", help="write the results into docs/benchmarks.md and its chart")
     options = parser.parse_args()
-    if unknown := [section for section in options.sections if section not in SECTIONS]:
-        parser.error(f"there is no section {unknown[0]!r}: choose from {', '.join(SECTIONS)}")
+    if unknown := [section for section in options.sections if section not in ALL_SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}: choose from {names}")
     try:
         torch.zeros(1, device=options.device).item()
     except (RuntimeError, AssertionError, ImportError) as error:
@@ -49,10 +50,11 @@ def _options() -> argparse.Namespace:
 
 
 def _machine(device: torch.device) -> str:
-    processor = f"{cpuinfo.get_cpu_info()['brand_raw']} ({os.cpu_count()} cores)"
+    instructions = torch.backends.cpu.get_cpu_capability()
+    processor = f"{cpuinfo.get_cpu_info()['brand_raw']} ({os.cpu_count()} cores, {instructions})"
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else device
     hardware = f"{processor}, training on {'one thread' if device.type == 'cpu' else name}"
-    versions = ", ".join(f"{package} {version(package)}" for package in _PACKAGES)
+    versions = ", ".join(f"{package} {version(package)}" for package in _PACKAGES if any(distributions(name=package)))
     return f"{hardware}; {platform.system()}, Python {platform.python_version()}, {versions}."
 
 

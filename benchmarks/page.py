@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks import chart, tables
 from benchmarks.results import Result
-from benchmarks.sections import SECTIONS
+from benchmarks.sections import ALL_SECTIONS
 
 KEPT = Path(__file__).parent / "measured"
 PAGE = Path(__file__).parent.parent / "docs" / "benchmarks.md"
@@ -24,7 +24,7 @@ def keep(section: str, result: Result) -> None:
 
 
 def kept() -> dict[str, Result]:
-    return {section: Result.load(path) for section in SECTIONS if (path := KEPT / f"{section}.json").exists()}
+    return {section: Result.load(path) for section in ALL_SECTIONS if (path := KEPT / f"{section}.json").exists()}
 
 
 def filled(page: str, results: dict[str, Result]) -> str:

@@ -35,6 +35,9 @@ class Run:
     """Of each turn."""
     resident: list[int]
     """The process's bytes in memory after each turn."""
+    reserved: int
+    """The most bytes that CUDA's allocator has held since the first turn. A graph's pool counts whole."""
+    replays: int
     digest: str
     """Of the final weights."""
     moves: list[float]

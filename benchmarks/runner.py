@@ -47,6 +47,9 @@ class Turns:
         if self._started is not None:
             self.seconds.append(self._clock() - self._started)
             self.resident.append(psutil.Process().memory_info().rss)
+            if len(self.seconds) == 1 and self.device.type == "cuda":  # cuDNN has tried algorithms with huge workspaces
+                torch.cuda.empty_cache()
+                torch.cuda.reset_peak_memory_stats(self.device)
 
     def _clock(self) -> float:
         if self.device.type == "cpu":
@@ -56,14 +59,18 @@ class Turns:
 
 
 def run(way: str, workload: dict[str, Any], device: str, turns: int, steps: int) -> dict[str, Any]:
+    torch.backends.cudnn.benchmark = True  # as the papers' own code has it
     gan = workloads.build(device=device, **workload)
     before, loader = gan.weights(), Turns(gan, turns, steps)
     ways.load(way)(gan, loader)
     loader.end_turn()  # a loop that knows its loader's length does not ask it for more
+    reserved = torch.cuda.max_memory_reserved(gan.device) if gan.device.type == "cuda" else 0
     after = gan.weights()
     return {
         "seconds": loader.seconds,
         "resident": loader.resident,
+        "reserved": reserved,
+        "replays": gan.replays,
         "digest": hashlib.sha256(after.numpy().data).hexdigest(),
         "moves": (after - before)[:: len(after) // _SAMPLED_WEIGHTS + 1].tolist(),
     }

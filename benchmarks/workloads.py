@@ -14,8 +14,6 @@ from torch.utils.data import DataLoader
 
 from gradtight.recipes.dcgan import models
 from gradtight.recipes.hifigan import losses
-from gradtight.recipes.hifigan.audio import Recording
-from gradtight.recipes.hifigan.data import Segments
 from gradtight.recipes.hifigan.discriminators import Discriminators
 from gradtight.recipes.hifigan.generator import Generator
 from gradtight.recipes.hifigan.mel import LogMel
@@ -35,8 +33,9 @@ class Gan:
     generate: Callable[[Batch], Tensor]
     d_loss: Callable[[Batch, Tensor], Tensor]
     g_loss: Callable[[Batch, Tensor], Tensor]
-    batches: Iterator[Batch]  # endless, and on the device
+    batches: Iterator[Batch]  # endless
     preset: Preset | None = None
+    replays: int = 0  # the batches that ran as a CUDA graph
 
     @property
     def device(self) -> torch.device:
@@ -60,11 +59,20 @@ def build(name: str, device: str, **options: Any) -> Gan:
 
 
 def _hifigan(
-    device: str, size: str, batch_size: int, fast: bool = False, fused: bool | None = True, data: str | None = None
+    device: str,
+    size: str,
+    batch_size: int,
+    fast: bool = False,
+    fused: bool | None = True,
+    data: str | None = None,
+    streams: bool = False,
 ) -> Gan:
-    """On noise that is already in memory, or on segments loaded from the recordings in the folder `data`."""
+    """On noise that is already in memory, or on segments loaded from the recordings in the folder `data`.
+
+    `fast` is the recipe's way: its discriminators, and pinned batches that are left for `fit` to move.
+    """
     preset = SIZES[size]
-    G, D = Generator(preset).to(device), Discriminators(preset, fast=fast).to(device)
+    G, D = Generator(preset).to(device), Discriminators(preset, fast=fast, streams=streams).to(device)
     input_mel, loss_mel = LogMel(preset).to(device), LogMel(preset, full_band=True).to(device)
     opt_g, opt_d = (AdamW(net.parameters(), preset.learning_rate, (0.8, 0.99), fused=fused) for net in (G, D))
 
@@ -78,6 +86,8 @@ def _hifigan(
 
     if data is None:
         batches = _noise(device, batch_size, audio=(1, preset.segment))
+    elif fast:
+        batches = _segments(Path(data), preset, batch_size, pinned=torch.device(device).type == "cuda")
     else:
         batches = _moved(device, _segments(Path(data), preset, batch_size))
     return Gan(G, D, opt_g, opt_d, lambda batch: G(input_mel(batch["audio"])), d_loss, g_loss, batches, preset)
@@ -141,9 +151,13 @@ def _noise(device: str, batch_size: int, **shapes: tuple[int, ...]) -> Iterator[
     return cycle(list(_moved(device, batches)))
 
 
-def _segments(folder: Path, preset: Preset, batch_size: int) -> Iterator[Batch]:
+def _segments(folder: Path, preset: Preset, batch_size: int, pinned: bool = False) -> Iterator[Batch]:
+    # Here, so that the other workloads run without the audio libraries.
+    from gradtight.recipes.hifigan.audio import Recording
+    from gradtight.recipes.hifigan.data import Segments
+
     recordings = [Recording.open(path, preset.sample_rate) for path in sorted(folder.iterdir())]
-    loader = Loader(Segments(recordings, preset.segment), batch_size, seed=0)
+    loader = Loader(Segments(recordings, preset.segment), batch_size, seed=0, pinned=pinned)
     for epoch in count():
         loader.set_epoch(epoch)
         yield from loader

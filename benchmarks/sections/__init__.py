@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from benchmarks.results import Result
-from benchmarks.sections import audit, commands, fixed_costs, loops, recipe
+from benchmarks.sections import audit, commands, fixed_costs, gpu, loops, recipe
 
 SECTIONS: dict[str, Callable[[str], Result]] = {
     "hifigan": loops.hifigan,
@@ -22,3 +22,12 @@ SECTIONS: dict[str, Callable[[str], Result]] = {
     "pytest": fixed_costs.pytest_plugin,
     "help": commands.help_imports,
 }
+# What is run by default on an accelerator. On a CPU these would take hours.
+GPU_SECTIONS: dict[str, Callable[[str], Result]] = {
+    "gpu-small": gpu.small,
+    "gpu-dcgan": gpu.dcgan,
+    "gpu-hifigan": gpu.hifigan,
+    "gpu-watched": gpu.watched,
+    "gpu-recipe": gpu.recipe,
+}
+ALL_SECTIONS = SECTIONS | GPU_SECTIONS

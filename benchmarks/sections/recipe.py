@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import soundfile
 
 from benchmarks import costs, workloads
 from benchmarks.race import Contender, race
@@ -19,7 +18,7 @@ _SPEEDUP = 1.5
 
 def speed(device: str) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        _write_recordings(Path(folder))
+        write_recordings(Path(folder))
         v2 = {"name": "hifigan", "size": "v2", "batch_size": _BATCH_SIZE, "data": folder}
         contenders = {
             "usual": Contender(USUAL, v2 | {"fused": None}),
@@ -55,8 +54,10 @@ def _step_bytes(device: str, count: int) -> int:
     return peak.value
 
 
-def _write_recordings(folder: Path) -> None:
+def write_recordings(folder: Path) -> None:
     """At 44.1 kHz, so that loading includes resampling."""
+    import soundfile
+
     random = np.random.default_rng(0)
     for index in range(32):
         soundfile.write(folder / f"{index}.wav", random.normal(0, 0.1, 5 * 44_100), 44_100)

@@ -5,7 +5,7 @@ from benchmarks.sections import SECTIONS
 
 def test_the_docs_hold_the_measured_figures_of_every_section():
     text, results = page.PAGE.read_text(encoding="utf-8"), page.kept()
-    assert list(results) == list(SECTIONS)
+    assert set(results) >= set(SECTIONS)
     assert tables.figures(results.values()) in text
     assert page.filled(text, results) == text
 

@@ -1,5 +1,8 @@
 """gradtight with its default options, so each update also takes the gradient's norm and checks that it is finite."""
 
+from functools import partial
+from typing import Any
+
 import gradtight as gt
 from benchmarks.ways import Batches
 from benchmarks.workloads import Gan
@@ -20,16 +23,30 @@ def engine(gan: Gan, batches: Batches) -> None:
         step(batch)
 
 
+def captured(gan: Gan, batches: Batches) -> None:
+    engine = engine_of(gan, capture=True)
+    for batch in batches:
+        engine.step(batch)
+    gan.replays = engine.replays
+
+
 def fit(gan: Gan, batches: Batches) -> None:
     engine_of(gan).fit(batches, steps=len(batches), progress=False)
 
 
-def recipe(gan: Gan, batches: Batches) -> None:
+def recipe(gan: Gan, batches: Batches, **options: Any) -> None:
     """The Engine of `gradtight train hifigan`, with its own losses and optimizers."""
     assert gan.preset is not None
-    build_engine(gan.preset, gan.G, gan.D).fit(batches, steps=len(batches), progress=False)
+    engine = build_engine(gan.preset, gan.G, gan.D, **options)
+    engine.fit(batches, steps=len(batches), progress=False)
+    gan.replays = engine.replays
 
 
-def engine_of(gan: Gan, microbatches: int = 1) -> gt.Engine:
+captured_recipe = partial(recipe, capture=True)
+captured_bf16_recipe = partial(recipe, capture=True, precision="bf16")
+
+
+def engine_of(gan: Gan, microbatches: int = 1, capture: bool = False) -> gt.Engine:
     phases = [gt.Phase("d", gt.Updater(gan.opt_d), gan.d_loss), gt.Phase("g", gt.Updater(gan.opt_g), gan.g_loss)]
-    return gt.Engine(phases, forward=gan.generate, modules={"G": gan.G, "D": gan.D}, microbatches=microbatches)
+    modules = {"G": gan.G, "D": gan.D}
+    return gt.Engine(phases, forward=gan.generate, modules=modules, microbatches=microbatches, capture=capture)
