@@ -1,9 +1,9 @@
-# Each target sets up what it needs in .venv.
+# Each target but test-gpu sets up what it needs in .venv.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 
-.PHONY: demo test lint bench test-bench
+.PHONY: demo test test-gpu lint bench test-bench
 
 # One thread: at this size a second gains little, and on a busy machine it costs a lot.
 demo: .venv/recipes.stamp
@@ -13,6 +13,10 @@ demo: .venv/recipes.stamp
 
 test: .venv/dev.stamp
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+# In the Python at hand, whose torch was built for the GPU: it installs nothing.
+test-gpu:
+	PYTHONPATH=src PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTHON) -m pytest -q -rs tests/gpu tests/training/engine/capture
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check
