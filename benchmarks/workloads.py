@@ -12,6 +12,7 @@ from torch.nn.functional import l1_loss, softplus
 from torch.optim import Adam, AdamW, Optimizer
 from torch.utils.data import DataLoader
 
+from benchmarks.vits import Latent
 from gradtight.recipes.dcgan import models
 from gradtight.recipes.hifigan import losses
 from gradtight.recipes.hifigan.discriminators import Discriminators
@@ -93,6 +94,30 @@ def _hifigan(
     return Gan(G, D, opt_g, opt_d, lambda batch: G(input_mel(batch["audio"])), d_loss, g_loss, batches, preset)
 
 
+def _vits(device: str) -> Gan:
+    """The tiny HiFi-GAN at batch 1, as the decoder of a variational model."""
+    vocoder, preset = _hifigan(device, "tiny", batch_size=1), SIZES["tiny"]
+    to_mel = LogMel(preset).to(device)
+    shape = to_mel(torch.zeros(1, 1, preset.segment, device=device)).shape[1:]
+    G = nn.ModuleDict({"latent": Latent(shape[0]).to(device), "decoder": vocoder.G})
+    divergences: list[Tensor] = []
+
+    def generate(batch: Batch) -> Tensor:
+        latent, divergence = G["latent"](to_mel(batch["audio"]), batch["text"], batch["noise"])
+        divergences.append(divergence)
+        audio: Tensor = vocoder.G(latent)
+        return audio
+
+    return replace(
+        vocoder,
+        G=G,
+        opt_g=AdamW(G.parameters(), preset.learning_rate, (0.8, 0.99), fused=True),
+        generate=generate,
+        g_loss=lambda batch, fake: vocoder.g_loss(batch, fake) + divergences.pop(),
+        batches=_noise(device, 1, audio=(1, preset.segment), text=shape, noise=shape),
+    )
+
+
 def _dcgan(device: str, batch_size: int, size: int = 64, width: int = 64) -> Gan:
     G, D = models.Generator(size, width=width), models.Discriminator(size, width=width)
     batches = _noise(device, batch_size, real=(3, size, size), noise=(models.NOISE_SIZE,))
@@ -167,4 +192,10 @@ def _moved(device: str, batches: Iterable[Batch]) -> Iterator[Batch]:
     return ({name: value.to(device) for name, value in batch.items()} for batch in batches)
 
 
-_WORKLOADS: dict[str, Callable[..., Gan]] = {"hifigan": _hifigan, "dcgan": _dcgan, "small": _small, "deep": _deep}
+_WORKLOADS: dict[str, Callable[..., Gan]] = {
+    "hifigan": _hifigan,
+    "vits": _vits,
+    "dcgan": _dcgan,
+    "small": _small,
+    "deep": _deep,
+}

@@ -13,6 +13,8 @@ SECTIONS: dict[str, Callable[[str], Result]] = {
     "recipe": recipe.speed,
     "microbatches": recipe.microbatches,
     "audit-hifigan": audit.hifigan,
+    "audit-short-steps": audit.short_steps,
+    "audit-vits": audit.vits,
     "audit-small": audit.small,
     "audit-memory": audit.memory,
     "audit-growth": audit.growth,

@@ -14,6 +14,8 @@ from benchmarks.ways.by_hand import LEAK_STARTS
 
 # A width of 203 has ten times the elements of one of 64.
 _GROWN = {"parameter tensors": {"layers": 100}, "parameter elements": {"width": 203}, "graph": {"uses": 10}}
+# A large graph's first full trace ends within 10 steps, and the next comes after 200.
+_TRACED_TURNS = 2
 
 
 def hifigan(device: str) -> Result:
@@ -21,6 +23,23 @@ def hifigan(device: str) -> Result:
     return Result(
         "Audit, tiny HiFi-GAN, 150 steps", _overhead(*_pair(tiny, device, turns=30, steps=5, together=True), limit=1.05)
     )
+
+
+def short_steps(device: str) -> Result:
+    tiny = {"name": "hifigan", "size": "tiny", "batch_size": 1}
+    figures = _overhead(*_pair(tiny, device, turns=30, steps=5, together=True), limit=1.05)
+    return Result("Audit, tiny HiFi-GAN at batch 1, 150 steps", figures)
+
+
+def vits(device: str) -> Result:
+    plain, audited = _pair({"name": "vits"}, device, turns=30, steps=5, together=True)
+    between = sum(audited.seconds[_TRACED_TURNS:]) / sum(plain.seconds[_TRACED_TURNS:])
+    figures = [
+        Figure.at_most("time between full traces over unaudited", between, 1.1),
+        Figure("the same for all steps", f"{sum(audited.seconds) / sum(plain.seconds):.2f}"),
+        same_weights("final weights", [audited.gap_to(plain)]),
+    ]
+    return Result("Audit, small VITS, 150 steps", figures)
 
 
 def small(device: str) -> Result:

@@ -52,9 +52,14 @@ def launch(
     plan = {"watcher": watcher, "steps": steps, "settings": dict(settings or {})}
     (folder / "plan.json").write_text(json.dumps(plan), encoding="utf-8")
     census = Census(folder)
+
+    def look() -> None:
+        census.look(child.pid)
+        meanwhile(_outputs(folder))
+
     with SignalRelay() as relay:
         child = relay.child = _start(command, folder)
-        stopped = wait_or_stop(child, folder, lambda: (census.look(child.pid), meanwhile(_outputs(folder))))
+        stopped = wait_or_stop(child, folder, look)
         returncode = child.wait()
     problems = [line for lines in _told(folder, "problem").values() for line in lines]
     return Outcome(
