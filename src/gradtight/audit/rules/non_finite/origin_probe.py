@@ -13,6 +13,7 @@ from gradtight._torch.node_kinds import is_custom, label, operation
 from gradtight._torch.nodes import Node, inputs_first, saved
 from gradtight.audit.observer.graph_changes import MOST_SITES
 from gradtight.audit.observer.loss_graph import LossGraph
+from gradtight.audit.observer.node_paths import NodePaths
 from gradtight.audit.observer.probe import LiveStep, Observed, Operation, Probe
 from gradtight.audit.rules.non_finite import NanOrigin, SuspectStep
 from gradtight.probe.backwards import BackwardCall
@@ -69,6 +70,7 @@ class OriginProbe(Probe):
         self._in_forward: NanOrigin | None = None
         self._singular: dict[Site, list[NanOrigin]] = {}
         """The singular nodes of each backward's graph, at its last full trace."""
+        self._paths: dict[Site, NodePaths] = {}
         self._evidence: deque[_Evidence] = deque(maxlen=_BACKWARDS_KEPT)
 
     def operation(self, operation: Operation) -> None:
@@ -107,12 +109,11 @@ class OriginProbe(Probe):
         return None
 
     def _hook_nodes(self, call: BackwardCall, graph: LossGraph | None) -> _NodeHooks | None:
-        """Between full traces, only a loss that is known to have a singular operation is walked."""
+        """Between full traces, only a loss that is known to have a singular operation is watched."""
         known = self._singular.get(call.site, [])
         if graph is None and not 0 < len(known) <= _MOST_HOOKS:
             return None
-        order = graph.edges if graph else inputs_first(loss.grad_fn for loss in call.losses if loss.grad_fn)
-        nodes = [node for node in order if _is_singular(node)][-_MOST_HOOKS_TRACED:]
+        nodes = self._singular_nodes(call, graph)
         labels = list(map(label, nodes))
         # Only a traced forward tells each node's line. That holds for as long as the same nodes keep coming.
         origins = known
@@ -122,6 +123,18 @@ class OriginProbe(Probe):
             origins = [o._replace(site=o.site or graph.site_of(node)) for node, o in zip(nodes, origins, strict=True)]
             self._singular[call.site] = origins
         return _NodeHooks(self.observed.hooks, zip(nodes, origins, strict=True)) if nodes else None
+
+    def _singular_nodes(self, call: BackwardCall, graph: LossGraph | None) -> list[Node]:
+        roots = [loss.grad_fn for loss in call.losses if loss.grad_fn]
+        if graph is None and call.site in self._paths and (nodes := self._paths[call.site].follow(roots)):
+            return nodes
+        order = graph.edges if graph else inputs_first(roots)
+        nodes = [node for node in order if _is_singular(node)][-_MOST_HOOKS_TRACED:]
+        if graph:
+            self._paths.pop(call.site, None)
+        elif call.site not in self._paths:
+            self._paths[call.site] = NodePaths(roots, nodes)
+        return nodes
 
 
 def _is_singular(node: Node) -> bool:
