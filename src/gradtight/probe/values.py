@@ -75,6 +75,12 @@ def all_extremes(tensors: Iterable[Tensor]) -> list[tuple[float, float]]:
     return read_extremes(map(unread_extremes, tensors))
 
 
+def memory_of(tensor: Tensor) -> tuple[int, int] | None:
+    """Where its first element lies, as for its `.data` and its `state_dict` entry; None without plain storage."""
+    start = address(tensor) if tensor.layout is torch.strided and not tensor.is_nested else 0
+    return (start, int(tensor.storage_offset())) if start else None
+
+
 def extremes(tensor: Tensor) -> tuple[float, float]:
     """Enough to tell cleared, rescaled and rewritten apart, in one pass."""
     return all_extremes([tensor])[0]

@@ -10,6 +10,8 @@ from tests.audit.generalisation.cases import (
     handling,
     long_runs,
     lookalikes,
+    networks,
+    objectives,
     ownership,
     pipelines,
     slips,
@@ -17,7 +19,20 @@ from tests.audit.generalisation.cases import (
 )
 from tests.audit.generalisation.limits import FALSE_ALARMS, MISSES
 
-MODULES = [agents, frameworks, graphs, handling, long_runs, lookalikes, ownership, pipelines, slips, under_lightning]
+MODULES = [
+    agents,
+    frameworks,
+    graphs,
+    handling,
+    long_runs,
+    lookalikes,
+    networks,
+    objectives,
+    ownership,
+    pipelines,
+    slips,
+    under_lightning,
+]
 CASES = [case for module in MODULES for case in examiner.cases_of(module)]
 
 pytestmark = pytest.mark.filterwarnings("ignore")

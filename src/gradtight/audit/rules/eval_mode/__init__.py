@@ -1,0 +1,64 @@
+"""A network that trained in train mode now trains in eval mode."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from gradtight.audit.events import Params
+from gradtight.audit.faults import Fault, FaultLocation, listed, named
+from gradtight.audit.ledger.history import owners_of
+from gradtight.audit.rule import Repeat, Rule
+from gradtight.probe.sites import Site
+
+# One pass may be a measurement of the gradient.
+_FEWEST_PASSES = 2
+
+
+class BackwardInEval(NamedTuple):
+    """A backward that used to go through a network in train mode has gone through it in eval mode."""
+
+    switch: Site
+    validated: bool
+    """The switch was made for other forwards than the training's."""
+    forward: Site | None
+    backward: Site
+    params: Params
+    layers: tuple[str, ...]
+    """The classes of those that depend on the mode."""
+    step: int
+
+
+class EvalMode(Rule):
+    def start(self) -> None:
+        self._seen: dict[tuple[Site, Site, bool], Repeat[BackwardInEval]] = {}
+        self.ledger.subscribe(BackwardInEval, self._note)
+
+    def faults(self) -> Iterator[Fault]:
+        reported = set()
+        for seen in self._seen.values():
+            event = seen.first
+            key = event.params, event.validated
+            if seen.count >= _FEWEST_PASSES and key not in reported and self._trains(event):
+                reported.add(key)
+                yield _fault(event, seen.count)
+
+    def _note(self, event: BackwardInEval) -> None:
+        key = event.switch, event.backward, event.validated
+        seen = self._seen.get(key) or self.history.add_pattern(self._seen, key, Repeat(event))
+        seen.count += 1
+
+    def _trains(self, event: BackwardInEval) -> bool:
+        """A generator's loss goes through the discriminator, and does not train it."""
+        losses = (loss for loss in self.history.losses.values() if loss.site is event.backward)
+        return any(loss.feeds & owners_of(event.params) for loss in losses)
+
+
+def _fault(event: BackwardInEval, count: int) -> Fault:
+    locations = [
+        FaultLocation(event.switch, "mode", "switches to eval mode, and nothing switches back"),
+        FaultLocation(event.forward, "forward", "runs in eval mode"),
+        FaultLocation(event.backward, "backward"),
+    ]
+    message = f"{named(event.params)} trained in train mode, but after step {event.step} trains in eval mode, "
+    message += f"which changes what {listed(event.layers)} computes"
+    fix = "call .train() on the network when the evaluation ends"
+    return Fault("warning" if event.validated else "note", message, fix, locations, count, params=event.params)

@@ -1,0 +1,118 @@
+"""A target or average network is the live one, or never follows it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gradtight.audit.events import Param, Params
+from gradtight.audit.faults import Fault, FaultLocation, named
+from gradtight.audit.rule import Rule
+from gradtight.probe.sites import Site
+
+# An average that begins as the weights themselves, and is then replaced, meets them once.
+_FEWEST_BLENDS = 2
+# An average may rightly stand still for a step or two, as at a rate that starts from 0.
+_FEWEST_STILL = 8
+# A shorter run may have ended before its first sync.
+_FEWEST_STEPS = 16
+
+
+class SharedWeights(NamedTuple):
+    """What the program treats as a copy lies in the trained weights' own memory."""
+
+    site: Site
+    params: Params
+    note: str
+
+
+class Blended(NamedTuple):
+    """One line has copied trained weights, or averaged them with something, in one step."""
+
+    site: Site
+    with_itself: Params
+    with_others: Params
+    still: bool
+    """The weights have moved since the line last ran, and what they are averaged with has not."""
+
+
+class Target(NamedTuple):
+    """What is known of a copy of a trained network whose output is added to rewards."""
+
+    call: Site
+    params: Params
+    still_for: int | None
+    """How many steps the network has taken since the copy equalled it; None once the copy has changed."""
+
+
+@dataclass
+class _Blends:
+    with_itself: set[Param] = field(default_factory=set)
+    with_others: set[Param] = field(default_factory=set)
+    steps: int = 0
+    still: int = 0
+
+
+class StaleCopy(Rule):
+    def start(self) -> None:
+        self._shared: dict[Params, SharedWeights] = {}
+        self._blends: dict[Site, _Blends] = {}
+        self._targets: dict[Site, Target] = {}
+        self.ledger.subscribe(SharedWeights, self._note_shared)
+        self.ledger.subscribe(Blended, self._note_blend)
+        self.ledger.subscribe(Target, self._note_target)
+
+    def faults(self) -> Iterator[Fault]:
+        reported: set[Param] = set()
+        for fault in self._all_faults():
+            if reported.isdisjoint(fault.params):
+                reported.update(fault.params)
+                yield fault
+
+    def _all_faults(self) -> Iterator[Fault]:
+        for site, seen in self._blends.items():
+            # A trunk that both networks share on purpose is averaged with itself, among layers that are not.
+            if seen.steps >= _FEWEST_BLENDS and not seen.with_others:
+                yield _shared(SharedWeights(site, frozenset(seen.with_itself), "updates the weights from themselves"))
+            elif seen.still >= _FEWEST_STILL and seen.still == seen.steps - 1:
+                yield _still_average(site, seen)
+        yield from map(_shared, self._shared.values())
+        for target in self._targets.values():
+            if target.still_for and target.still_for >= _FEWEST_STEPS:
+                yield _still_target(target, self.history.complete)
+
+    def _note_shared(self, event: SharedWeights) -> None:
+        if event.params not in self._shared:
+            self.history.add_pattern(self._shared, event.params, event)
+
+    def _note_blend(self, event: Blended) -> None:
+        seen = self._blends.get(event.site) or self.history.add_pattern(self._blends, event.site, _Blends())
+        seen.with_itself |= event.with_itself
+        seen.with_others |= event.with_others
+        seen.steps += 1
+        seen.still += event.still
+
+    def _note_target(self, event: Target) -> None:
+        known = self._targets.get(event.call)
+        if known is None or known.still_for is not None:
+            self._targets[event.call] = event
+
+
+def _shared(event: SharedWeights) -> Fault:
+    message = f"what serves as a copy of {named(event.params)} is the same memory, so it changes with every step"
+    fix = "make the copy with copy.deepcopy, of the network or its state_dict, and update it with copy_ or lerp_"
+    return Fault("warning", message, fix, [FaultLocation(event.site, "copy", event.note)], params=event.params)
+
+
+def _still_average(site: Site, seen: _Blends) -> Fault:
+    message = f"an average of {named(seen.with_others)} has not changed in {seen.still} examined updates"
+    fix = "update it in place, as with `average.lerp_(weight, 1 - decay)`, in float32 and with a decay below 1"
+    locations = [FaultLocation(site, "copy", "leaves the average as it was")]
+    return Fault("warning", message, fix, locations, seen.still, params=seen.with_others)
+
+
+def _still_target(target: Target, complete: bool) -> Fault:
+    message = f"a copy of {named(target.params)} makes its bootstrapped targets, "
+    message += f"and has not followed it in {target.still_for} steps"
+    fix = "load the trained network's state_dict into the copy every so many steps"
+    locations = [FaultLocation(target.call, "forward", "runs the copy, which still has its first weights")]
+    return Fault("warning" if complete else "note", message, fix, locations, params=target.params)
