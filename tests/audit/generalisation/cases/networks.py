@@ -83,8 +83,9 @@ def a_hand_written_checkpoint_forgets_the_random_state(fault):
     net, dropout = mlp(), nn.Dropout(0.3)
     opt = adam(net)
     for x in batches(6):
-        y = _Recompute.apply(dropout, dropout, net(x)) if fault else checkpoint(dropout, net(x), use_reentrant=True)
-        _step(opt, mse(y, x))  # expect: recompute
+        run = partial(_Recompute.apply, dropout) if fault else partial(checkpoint, use_reentrant=True)
+        y = run(dropout, net(x))  # expect: recompute
+        _step(opt, mse(y, x))
     return net
 
 
