@@ -279,3 +279,28 @@ def weights_are_decayed_pulled_to_an_anchor_and_edited_through_their_state_dict(
             value.mul_(0.99)
         net.load_state_dict(state)
     return net
+
+
+def a_slow_average_is_rounded_away(fault):
+    net = mlp()
+    opt = adam(net, lr=1e-6)
+    average = [weight.detach().to(torch.bfloat16 if fault else torch.float32, copy=True) for weight in net.parameters()]
+    for x in batches(12):
+        _step(opt, mse(net(x), x))
+        for old, new in zip(average, net.parameters(), strict=True):
+            old.mul_(1 - 1e-5).add_(new.data, alpha=1e-5)  # expect: stale-copy
+    return average
+
+
+def one_line_runs_both_phases(fault):
+    net = _with_dropout()
+    opt = adam(net)
+    for training in (True, False, True):
+        if not (training and fault):
+            net.train(training)  # expect: eval-mode
+        for x in batches(4):
+            with torch.set_grad_enabled(training):
+                loss = mse(net(x), x)
+            if training:
+                _step(opt, loss)
+    return net

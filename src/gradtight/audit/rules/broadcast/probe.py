@@ -46,7 +46,7 @@ class _Pairs(NamedTuple):
 class BroadcastProbe(Probe):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
-        self._pairs = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._pairs = WeakIdKeyDictionary()
         self._reduced: dict[int, tuple[Crossing, Site]] = {}
         """By the sequence number of the scalar's node."""
         self._with_itself = False

@@ -79,7 +79,7 @@ def _classes(node: Node) -> int | None:
     name = operation(node)
     if name not in ("LogSoftmax", "Softmax", "Logsumexp"):
         return None
-    dim = saved(node, "dim")[0] if name == "Logsumexp" else saved(node, "dim")
+    dim: int = saved(node, "dim")[0] if name == "Logsumexp" else saved(node, "dim")
     shape = output_shape(*node.next_functions[0]) or (1,)
     # torch gives a negative dimension back as an unsigned 64-bit number.
     return shape[dim - 2**64 if dim >= 2**63 else dim]

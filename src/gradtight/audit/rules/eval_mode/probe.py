@@ -41,7 +41,7 @@ class ModeProbe(Probe):
         super().__init__(observed)
         self._switches: WeakKeyDictionary[nn.Module, _Switch] = WeakKeyDictionary()
         self._backwards: set[Site] = set()
-        self._training_calls: set[Site] = set()
+        self._training_calls: set[tuple[Site, bool]] = set()
         self._validations: set[Site] = set()
         """The switches after which the network was called from another place than in training."""
         self._traced: Counter[object] = Counter()
@@ -50,15 +50,16 @@ class ModeProbe(Probe):
         self._watch_train()
 
     def module_called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        site = call_site()
+        # One line may serve both phases, with and without gradient.
+        call = call_site(), torch.is_grad_enabled()
         switches = [switch for network, switch in self._in_eval() if _overlap(network, module)]
         if not switches:
             if len(self._training_calls) < MOST_SITES:
-                self._training_calls.add(site)
-        elif site not in self._training_calls:
+                self._training_calls.add(call)
+        elif call not in self._training_calls:
             self._validations.update(switch.site for switch in switches)
         elif torch.is_grad_enabled():
-            self._forward = site
+            self._forward = call_site()
 
     def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:
         if len(self._backwards) >= MOST_SITES:

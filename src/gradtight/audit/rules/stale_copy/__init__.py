@@ -105,7 +105,7 @@ def _shared(event: SharedWeights) -> Fault:
 
 def _still_average(site: Site, seen: _Blends) -> Fault:
     message = f"an average of {named(seen.with_others)} has not changed in {seen.still} examined updates"
-    fix = "update it in place, as with `average.lerp_(weight, 1 - decay)`, in float32 and with a decay below 1"
+    fix = "update it in place, as with `average.lerp_(weight, 1 - decay)`, and keep it in float32"
     locations = [FaultLocation(site, "copy", "leaves the average as it was")]
     return Fault("warning", message, fix, locations, seen.still, params=seen.with_others)
 

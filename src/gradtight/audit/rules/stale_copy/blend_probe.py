@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -35,15 +36,15 @@ class _Line:
     weights: list[float] = field(default_factory=list)
     averages: list[float] = field(default_factory=list)
     has_effect: bool = False
-    """Its result went into the weights or into a computation, so the other side is an anchor and no average."""
+    """Its result is used, so the other side may be an anchor, or an average that moves too slowly to show yet."""
 
 
 class BlendProbe(Probe):
     def __init__(self, observed: Observed) -> None:
         super().__init__(observed)
         self._weights: dict[object, Param] = {}
-        self._scaled = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
-        self._results = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._scaled = WeakIdKeyDictionary()
+        self._results = WeakIdKeyDictionary()
         self._edited: set[Param] = set()
         self._lines: dict[Site, _Line] = {}
         self._earlier: dict[Site, _Line] = {}
@@ -75,6 +76,8 @@ class BlendProbe(Probe):
         self._edited.add(leaf.param)
 
     def step_end(self, step: LiveStep) -> None:
+        for result, line in self._results.items():  # these have been kept
+            line.has_effect |= not _rounds_coarsely(result)
         for site, line in self._lines.items():
             earlier = self._earlier.get(site)
             if earlier and earlier.weights == line.weights:  # another optimizer's step came between
@@ -109,6 +112,7 @@ class BlendProbe(Probe):
         weight, average = (second, first) if sources[1] else (first, second)
         # A difference from a copy measures drift, and writing into the weights is no update of a copy.
         line.has_effect |= name in ("sub", "copy") or output is weight or all(sources)
+        line.has_effect |= output is average and not _rounds_coarsely(average)
         if len(line.weights) < _WEIGHTS_COMPARED:
             line.weights.append(fingerprint(weight))
             line.averages.append(fingerprint(average))
@@ -116,10 +120,15 @@ class BlendProbe(Probe):
                 self._results[output] = line
 
     def _follow_results(self, name: str, inputs: list[Tensor]) -> None:
-        stored_in_a_copy = name == "copy" and not self._source(inputs[0])
+        rounded_away = name == "copy" and not self._source(inputs[0]) and _rounds_coarsely(inputs[0])
         for tensor in inputs:
-            if tensor in self._results and not stored_in_a_copy:
+            if tensor in self._results and not rounded_away:
                 self._results[tensor].has_effect = True
+
+
+def _rounds_coarsely(tensor: Tensor) -> bool:
+    """In 32 bits, an average that stands still at first moves once the weights are further off. In 16 it may never."""
+    return tensor.dtype in (torch.float16, torch.bfloat16)
 
 
 def _place(tensor: Tensor) -> object:

@@ -23,8 +23,6 @@ from gradtight.probe.values import fingerprint, memory_of
 
 # Twin critics and a target actor are three; a league of past opponents is not worth following.
 _MOST_COPIES = 8
-# A look at a copy waits for the device, so between full traces it is taken only every so many steps.
-_LOOK_EVERY = 16
 
 
 @dataclass(eq=False)
@@ -49,7 +47,7 @@ class NetworkProbe(Probe):
         super().__init__(observed)
         self._met: WeakSet[nn.Module] = WeakSet()
         self._copies: list[_Copy] = []
-        self._outputs = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._outputs = WeakIdKeyDictionary()
         self._trained_on: set[object] = set()
         self._versions: dict[Leaf, int] = {}
         observed.hooks.around(nn.Module, "load_state_dict", self._loading)
@@ -76,7 +74,8 @@ class NetworkProbe(Probe):
         if not any(copies) or "log" in name or (name == "sub" and not copies[0]):
             return
         copy = self._outputs[output] = next(filter(None, copies))
-        if name == "add" and not all(copies) and output.ndim and not output.is_nested:
+        is_data = (behind is None and not tensor.requires_grad for behind, tensor in zip(copies, inputs, strict=True))
+        if name == "add" and any(is_data) and output.ndim and not output.is_nested:
             copy.summed |= all(tensor.numel() == len(output) for tensor in (*inputs, output))
 
     def backward_traced(self, call: BackwardCall, graph: LossGraph, summary: GraphSummary) -> None:
@@ -93,7 +92,7 @@ class NetworkProbe(Probe):
             self._versions.clear()
         for copy in [copy for copy in self._copies if copy.original.bit & step.owner.mask]:
             copy.steps += 1
-            if self.observed.sampling.full_trace or (copy.bootstraps and copy.steps % _LOOK_EVERY == 0):
+            if self.observed.sampling.full_trace or copy.bootstraps:  # until its first sync
                 self._look_at(copy)
 
     def _look_at(self, copy: _Copy) -> None:
@@ -137,7 +136,10 @@ class NetworkProbe(Probe):
             return
         find, named = self.observed.registry.find, dict(module.named_parameters())
         leaves = {name: leaf for name, weight in named.items() if (leaf := find(weight)) and leaf.stepped}
-        own = (_is_same(state_dict.get(name), named[name]) for name in leaves)
+        members = named | dict(module.named_buffers())
+        own = (
+            _is_same(state_dict.get(name), members[name]) for name in members if name in leaves or name in state_dict
+        )
         # A program may edit its state dict in place and then load it back, which is needless and right.
         edited = (self._versions.get(leaf) not in (None, version_of(named[name])) for name, leaf in leaves.items())
         if leaves and all(own) and not any(edited):
