@@ -74,7 +74,7 @@ class Loader:
                 batch = default_collate([example.result() for example in ahead])
                 self.position += 1
                 ahead = request(self.position)
-                if self.pinned:  # on this thread: allocating pinned memory on another breaks a CUDA graph's capture
+                if self.pinned:  # on this thread, which has the rank's device and cannot meet a capture halfway
                     batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
                 yield batch
         self.position = 0
