@@ -3,7 +3,8 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 # First, because under `gradtight record` the import of torch starts a recorder, which needs the rest.
@@ -12,6 +13,7 @@ import torch
 from gradtight._torch.modules import is_initialised
 from gradtight.diff.compare.compare import check_rtol, compare
 from gradtight.diff.compare.comparison import Comparison
+from gradtight.diff.compare.rerun import look_again
 from gradtight.diff.format.trace import open_trace
 from gradtight.diff.record.recorder import record
 from gradtight.errors import GradtightWarning
@@ -28,6 +30,7 @@ def compare_training(run_a: Training, run_b: Training, rtol: float = 0) -> Compa
 
     A run is the path of a trace, or a function that seeds and builds its own model. Of a function, only the
     optimizer steps in this process are compared: there is no verdict if a child that it forks takes some too.
+    Two functions that differ may each be called a second time, to zoom in on the step where they part.
     """
     __tracebackhide__ = True
     check_rtol(rtol)
@@ -37,6 +40,9 @@ def compare_training(run_a: Training, run_b: Training, rtol: float = 0) -> Compa
         if not (open_trace(a).steps or open_trace(b).steps):
             raise AssertionError("neither run took an optimizer step in this process")
         comparison = compare(a, b, rtol=rtol)
+        if callable(run_a) and callable(run_b):
+            again = partial(_again, {"a": run_a, "b": run_b}, Path(folder))
+            comparison = look_again({"a": a, "b": b}, comparison, None if run_a is run_b else again, None, ())
     comparison.unchecked.extend(remarks)
     return ShownComparison(**vars(comparison), names=(_name(run_a), _name(run_b)))
 
@@ -60,9 +66,21 @@ def assert_same_training(run_a: Training, run_b: Training, rtol: float = 0) -> N
 def _trace(run: Training, spare: Path, remarks: list[str]) -> Path:
     if not callable(run):
         return Path(run)
-    existing = filter(is_initialised, living(torch.nn.Module))
-    remarks += [f"in {spare.name}, {remark}" for remark in record(run, spare, existing)]
+    remarks += [f"in {spare.name}, {remark}" for remark in record(run, spare, _modules())]
     return spare
+
+
+def _again(runs: dict[str, Callable[[], object]], folder: Path, run: str, step: int, _: int | None) -> Path | None:
+    """A function cannot be stopped part of the way, and one that has used up an iterator cannot be repeated."""
+    try:
+        record(runs[run], path := folder / f"{run} again", _modules(), zoom=[step])
+    except Exception:
+        return None
+    return path
+
+
+def _modules() -> Iterable[torch.nn.Module]:
+    return filter(is_initialised, living(torch.nn.Module))
 
 
 def _name(run: Training) -> str:

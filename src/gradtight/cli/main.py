@@ -10,7 +10,7 @@ from typing import NoReturn
 from gradtight.errors import GradtightError
 
 # Each is a module here with `add_to(commands)`, whose parser sets `run(options) -> int` as a default.
-COMMANDS = ("audit", "explain", "record", "diff", "train", "vocode", "export")
+COMMANDS = ("audit", "explain", "compare", "record", "diff", "train", "vocode", "export")
 WRONG_USAGE = 2
 
 

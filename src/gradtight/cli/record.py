@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,14 @@ def add_to(commands: Any) -> None:
         epilog="exit status: 0 recorded; 2 wrong usage; 3 the program failed, or no step was recorded.",
     )
     parser.add_argument("-o", "--out", type=Path, required=True, metavar="TRACE", help="the file to write")
+    parser.add_argument(
+        "--zoom",
+        type=_step_number,
+        action="append",
+        default=[],
+        metavar="STEP",
+        help="record this step module by module and term by term, as the first iteration always is",
+    )
     program.add_to(parser)
     parser.set_defaults(run=run)
 
@@ -32,15 +41,8 @@ def run(options: argparse.Namespace) -> int:
     # An older trace stays until the new one is whole.
     replaces = options.out.exists() and options.out.stat().st_size > 0
     path = Path(f"{options.out.resolve()}.partial") if replaces else options.out
-    trace.create(path)
-    # The program may change its folder. Its processes write here directly, so that a kill loses nothing.
-    settings = {"trace": str(path.resolve())}
-    with tempfile.TemporaryDirectory(prefix="gradtight-", ignore_cleanup_errors=True) as folder:
-        outcome = launch(
-            command, "gradtight.diff.record.recorder:start", Path(folder), steps=options.steps, settings=settings
-        )
+    problems = record(command, path, options.steps, options.zoom)
     recorded = trace.open_trace(path)
-    problems = _finish(path, outcome, recorded.steps)
     if replaces and not problems:
         path.replace(options.out.resolve())
         path = options.out
@@ -58,8 +60,23 @@ def run(options: argparse.Namespace) -> int:
     return INCOMPLETE if problems else 0
 
 
+def record(command: list[str], path: Path, steps: int | None, zoom: Collection[int]) -> list[str]:
+    """Write the trace of a command, and say what keeps it from being whole."""
+    trace.create(path)
+    # The program may change its folder. Its processes write here directly, so that a kill loses nothing.
+    settings = {"trace": str(path.resolve()), "zoom": list(zoom)}
+    with tempfile.TemporaryDirectory(prefix="gradtight-", ignore_cleanup_errors=True) as folder:
+        outcome = launch(command, "gradtight.diff.record.recorder:start", Path(folder), steps=steps, settings=settings)
+    return _finish(path, outcome, trace.open_trace(path).steps)
+
+
+def _step_number(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step: they count from 0")
+    return int(text)
+
+
 def _finish(path: Path, outcome: Outcome, steps: int) -> list[str]:
-    """Close the trace, and say what keeps it from being whole."""
     ending = _ending(outcome)
     problems = [*outcome.problems, *outcome.unfinished]
     try:

@@ -73,6 +73,10 @@ class Names:
             node = input_nodes(node)[0] if is_scaling else None
         return None if node is None else self._losses[sequence_nr(node)]
 
+    def of_node(self, node: Any) -> str | None:
+        """The name of the one number that this node made, in the user's code or else in a library's."""
+        return self._nodes.get(sequence_nr(node))
+
     def _search(self, level: list[tuple[str, Any]], private: bool) -> None:
         seen: set[int] = set()
         for _ in range(_DEPTH):

@@ -18,6 +18,8 @@ def diff_json(comparison: Comparison) -> str:
         "steps": comparison.steps,
         "unchecked": comparison.unchecked,
         "first": comparison.first and asdict(comparison.first),
+        "unsteady": comparison.unsteady,
+        "needed_rtol": comparison.needed_rtol,
         "growth": [{"step": step, "gap": gap} for step, gap in comparison.growth],
         "gaps": asdict(comparison.gaps),
     }

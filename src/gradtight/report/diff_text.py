@@ -42,8 +42,14 @@ def place_of(first: Difference) -> str:
     return ", ".join(where)
 
 
+def zoom_hints(first: Difference) -> list[str]:
+    hint = f"for the module and the term, record both with --zoom {first.step}, or use gradtight compare"
+    return [hint] if first.needs_zoom else []
+
+
 def shown_places(locations: list[RunLocation]) -> list[RunLocation]:
-    once = {(place.run, place.file, place.line): place for place in locations}.values()
+    by_line = {(place.run, place.file, place.line): place for place in reversed(locations)}
+    once = list(dict.fromkeys(by_line[place.run, place.file, place.line] for place in locations))
     return [place for run in "ab" for place in [p for p in once if p.run == run][:MOST_LINES_PER_RUN]]
 
 
@@ -70,6 +76,7 @@ def _places(locations: list[RunLocation], colour: bool) -> list[str]:
 
 def _extent(first: Difference, comparison: Comparison) -> list[str]:
     lines = [plain(f"  parameters: {some(first.parameters)}")] if len(first.parameters) > 1 else []
+    lines += [f"  {hint}" for hint in zoom_hints(first)]
     marks = growth_marks(comparison)
     return lines + ([f"  gap of the weights: {', '.join(marks)}"] if marks else [])
 

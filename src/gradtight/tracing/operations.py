@@ -58,7 +58,7 @@ class Tracer(TorchFunctionMode):
         self._thread: int | None = None
         self._in_compiled = False
         self._fast_paths = 0
-        self._guarded = False
+        self.guarded = False
         self._process = os.getpid()
         for kind in _FAST_PATHS:
             self._keep_out_of(kind)
@@ -125,10 +125,10 @@ class Tracer(TorchFunctionMode):
 
     def guard_compiler(self) -> None:
         """Leave the stack for the length of each compiled call: the compiler would trace the mode too."""
-        if self._guarded or not self._hooks.open:
+        if self.guarded or not self._hooks.open:
             return
         if patch := around_compiled_calls(self._entering, self._left):
-            self._guarded = True
+            self.guarded = True
             self._hooks.enter_context(patch)
 
     @uncompiled

@@ -2,11 +2,13 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 from itertools import islice, zip_longest
 from pathlib import Path
 
 from gradtight.diff.compare.comparison import STAGES, Comparison, Difference, RunLocation
+from gradtight.diff.compare.detail import Detail
 from gradtight.diff.compare.growth import Gaps, Growth
 from gradtight.diff.compare.lockstep import Lockstep
 from gradtight.diff.compare.notes import Notes
@@ -28,13 +30,13 @@ ENDINGS = {
 }
 
 
-def compare(a: Path, b: Path, *, rtol: float = 0.0, steps: int | None = None) -> Comparison:
+def compare(a: Path, b: Path, *, rtol: float = 0.0, steps: int | None = None, skip: Collection[str] = ()) -> Comparison:
     """Find where the two traces first differ, within their first `steps` steps if that is given."""
     check_rtol(rtol)
     traces = {"a": open_trace(a), "b": open_trace(b)}
     if not any(trace.steps for trace in traces.values()):
         raise GradtightError("neither run took an optimizer step, so there is nothing to compare")
-    comparer = _Comparer(traces, rtol, steps)
+    comparer = _Comparer(traces, rtol, steps, skip)
     for process, (ours, theirs) in enumerate(zip_longest(traces["a"].jobs, traces["b"].jobs)):
         if comparer.first is None:
             comparer.compare_jobs(process, {"a": ours or [], "b": theirs or []})
@@ -49,8 +51,9 @@ def check_rtol(rtol: float) -> None:
 
 
 class _Comparer:
-    def __init__(self, traces: dict[str, Trace], rtol: float, limit: int | None) -> None:
-        self.traces, self.rtol, self.limit = traces, rtol, limit
+    def __init__(self, traces: dict[str, Trace], rtol: float, limit: int | None, skip: Collection[str]) -> None:
+        self.traces, self.rtol, self.limit, self.skip = traces, rtol, limit, skip
+        self.details: defaultdict[int, Detail] = defaultdict(Detail)
         self.first: Difference | None = None
         self.compared = 0
         self.growth, self.gaps = Growth(), Gaps()
@@ -62,6 +65,7 @@ class _Comparer:
 
     def compare_jobs(self, process: int, jobs: dict[str, list[Stream]]) -> None:
         self.growth, self.gaps = Growth(), Gaps()
+        self.details.clear()
         buffers: defaultdict[int, Buffers] = defaultdict(Buffers)
         end: tuple[int, int, str] | None
         if jobs["a"] and jobs["b"]:
@@ -80,15 +84,25 @@ class _Comparer:
             end = 0, 0, "b" if jobs["a"] else "a"
         if end and self.first is None and (self.limit is None or end[0] < self.limit):
             self.first = self._ended(jobs, *end)
-        if self.first is None:
+        if self.first is None and "buffers" not in self.skip:
             found = [replace(d, rank=rank) for rank, kept in buffers.items() if (d := kept.difference())]
             self.first = min(found, key=lambda difference: difference.step, default=None)
         self.first = self.first and replace(self.first, process=process)
 
+    def _first_in(self, pairs: dict[int, Pair]) -> Difference | None:
+        found = []
+        for rank, pair in pairs.items():
+            self.details[rank].add(pair)
+            difference = first_difference(pair, self.skip)
+            if difference and difference.stage in self.skip:
+                self.notes.withhold("the steps that another optimizer takes in each run")
+            elif difference:
+                found.append(replace(difference, rank=rank))
+        first = min(found, key=lambda difference: STAGES.index(difference.stage), default=None)
+        return first and self.details[first.rank].of(first)
+
     def _compare_step(self, pairs: dict[int, Pair]) -> None:
-        if self.first is None:
-            found = [replace(d, rank=rank) for rank, pair in pairs.items() if (d := first_difference(pair))]
-            self.first = min(found, key=lambda difference: STAGES.index(difference.stage), default=None)
+        self.first = self.first or self._first_in(pairs)
         self.compared += 1
         for rank, pair in pairs.items():
             if another_optimizer(pair):
@@ -104,7 +118,7 @@ class _Comparer:
         other = "b" if run == "a" else "a"
         stream = next((stream for stream in jobs[other] if stream.rank == rank), jobs[other][0])
         step = next(islice(stream.steps(), index, None), None)
-        if step is None:
+        if step is None or "schedule" in self.skip:
             return None
         ended = f"{run} {self._ending(run)} after {count(index, 'step')}"
         message = f"{ended}, and {other} goes on to {stream.length:,}"
@@ -139,6 +153,7 @@ class _Comparer:
         steps = {run: trace.steps for run, trace in self.traces.items()} | {"compared": self.compared}
         if self.limit is not None and max(steps.values()) > self.compared:
             notes.append(f"what follows the first {count(self.limit, 'step')}, as --steps asks")
+        notes += [f"the stage {stage}, as --skip asks" for stage in STAGES if stage in self.skip]
         if 0 < self.rtol < RESOLUTION:
             notes.append(f"gaps between {self.rtol:g} and {RESOLUTION:g}, which sketches may not resolve")
         withheld = list(self.notes.withheld)

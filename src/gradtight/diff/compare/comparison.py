@@ -14,7 +14,14 @@ class RunLocation:
     line: int
     source: str
     role: str
-    """`forward`, `backward`, `unscale`, `clip` or `step`."""
+    """`module`, `term`, `forward`, `backward`, `unscale`, `clip` or `step`."""
+
+
+@dataclass(frozen=True)
+class Term:
+    name: str
+    file: str
+    line: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +39,16 @@ class Difference:
     process: int = 0
     """Which of the program's trainings, if it runs several in processes of their own."""
     locations: list[RunLocation] = field(default_factory=list)
+    module: str | None = None
+    """The first innermost module at which the runs differ, by its name in a."""
+    side: str | None = None
+    """`input`, `output` or `gradient`."""
+    random: bool | None = None
+    """The random generators were already apart when this step began."""
+    term: Term | None = None
+    """The addend of the loss that differs or is missing."""
+    needs_zoom: bool = False
+    """A recording that zooms in on this step may tell the module and the term."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +78,10 @@ class Comparison:
     unchecked: list[str]
     withheld: list[str] = field(default_factory=list, kw_only=True)
     """Those of `unchecked` that may hide a difference in what was trained, and so rule out `same`."""
+    unsteady: bool = field(default=False, kw_only=True)
+    """A program was run twice, and differed from itself."""
+    needed_rtol: float | None = field(default=None, kw_only=True)
+    """The tolerance that covers that, if one does."""
 
     @property
     def verdict(self) -> Literal["same", "different", "none"]:

@@ -58,7 +58,7 @@ class Gaps:
             layer = a.layout.names[i].rpartition(".")[0] or a.layout.names[i]
             self._layers[layer] = None
             _raise_to(weights, layer, _gap(a.updates[i], b.updates[j]))
-            if a.gradients[i] or b.gradients[j]:
+            if (a.gradients[i] or b.gradients[j]) and not pair.replayed:
                 _raise_to(gradients, layer, _gap(a.gradients[i], b.gradients[j]))
 
     def table(self) -> GapTable:

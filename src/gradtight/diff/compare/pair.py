@@ -59,6 +59,10 @@ class Pair:
         """The runs have different numbers of ranks, so each side's inputs and losses are those of all."""
         return self.a.world_size != self.b.world_size
 
+    @property
+    def replayed(self) -> bool:
+        return self.a.step.replayed or self.b.step.replayed
+
     def name(self, match: Match) -> str:
         return self.a.step.layout.names[match[0]]
 

@@ -11,13 +11,19 @@ from weakref import WeakKeyDictionary
 
 from gradtight.diff.format.fingerprint import PROJECTIONS, Fingerprint
 from gradtight.diff.format.steps import (
+    Addend,
     Adjustment,
     Buffer,
     Input,
+    ModuleCall,
     OptimizerLayout,
+    OutputGradient,
+    RandomState,
     RecordedBackward,
     RecordedStep,
     SourceLine,
+    Value,
+    Zoom,
 )
 
 FINGERPRINT = struct.Struct(f"<I{1 + PROJECTIONS}f")
@@ -66,6 +72,9 @@ class Encoder:
             "hyperparameters": step.hyperparameters,
             "backwards": step.backwards,
             "buffers": [self._buffer(buffer) for buffer in step.buffers or []],
+            "replayed": step.replayed,
+            "random": step.random,
+            "zoom": step.zoom and _plain_zoom(step.zoom),
         }
         data = json.dumps(header, separators=(",", ":")).encode() + b"\n" + b"".join(stored)
         return self._deflate.compress(data) + self._deflate.flush(zlib.Z_SYNC_FLUSH)
@@ -114,6 +123,9 @@ class Decoder:
             updates=updates,
             unchecked=[str(sentence) for sentence in header["unchecked"]],
             buffers=[self._buffer(*fields) for fields in header["buffers"]] if "buffers" in header else None,
+            random=RandomState(*header["random"]) if header.get("random") else None,
+            zoom=_zoom(*header["zoom"]) if header.get("zoom") else None,
+            replayed=header.get("replayed", False),
         )
 
     def _buffer(self, slot: int, packed: str, *description: Any) -> Buffer:
@@ -126,7 +138,32 @@ def plain_buffer(buffer: Buffer) -> list[Any]:
 
 
 def buffer_of(slot: int, packed: str, name: str, kind: str, shape: list[int], is_parameter: bool) -> Buffer:
-    return Buffer(slot, name, kind, tuple(shape), is_parameter, next(_unpack(bytes.fromhex(packed))))
+    return Buffer(slot, name, kind, tuple(shape), is_parameter, _from_hex(packed))
+
+
+def _plain_zoom(zoom: Zoom) -> list[Any]:
+    calls = [
+        [*call[:-3], *([[shape, _pack(fingerprint).hex()] for shape, fingerprint in values] for values in call[-3:])]
+        for call in zoom.calls
+    ]
+    return [calls, [[call, place, _pack(found).hex()] for call, place, found in zoom.gradients], zoom.addends]
+
+
+def _zoom(calls: list[Any], gradients: list[Any], addends: list[Any] | None) -> Zoom:
+    return Zoom(
+        [_module_call(ModuleCall(*fields)) for fields in calls],
+        [OutputGradient(call, place, _from_hex(packed)) for call, place, packed in gradients],
+        addends and [Addend(outer, name, kind, _line(at), *rest) for outer, name, kind, at, *rest in addends],
+    )
+
+
+def _module_call(plain: Any) -> ModuleCall:
+    weights, inputs, outputs = ([Value(tuple(shape), _from_hex(text)) for shape, text in part] for part in plain[-3:])
+    return ModuleCall._make([*plain[:6], _line(plain.at), plain.size, weights, inputs, outputs])
+
+
+def _from_hex(packed: str) -> Fingerprint:
+    return next(_unpack(bytes.fromhex(packed)))
 
 
 def load_json(text: bytes) -> Any:

@@ -1,5 +1,6 @@
 """What a trace says of one optimizer step."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +11,8 @@ Shape = tuple[int, ...]
 # How two sentences of a step's `unchecked` begin. Stored traces have them, and a reader knows them by these words.
 HIDDEN_STEPS = "the steps of an optimizer that is compiled into a larger graph"
 MISSED_CALL = "a call that could not be recorded"
+# A forward may serve a later step, as a generator's does, so this many steps before a zoomed one are zoomed too.
+ZOOM_LEAD = 3
 
 
 class SourceLine(NamedTuple):
@@ -67,6 +70,65 @@ class Buffer(NamedTuple):
     fingerprint: Fingerprint
 
 
+class RandomState(NamedTuple):
+    """A hash of each global generator that the program has touched, by name."""
+
+    before: dict[str, int]
+    """As the step's first forward with autograd began."""
+    after: dict[str, int]
+    epoch: int | None
+    """What a `DistributedSampler` was last told, if there is one."""
+
+
+class Value(NamedTuple):
+    shape: Shape
+    fingerprint: Fingerprint
+
+
+class ModuleCall(NamedTuple):
+    number: int
+    """Counts the calls of the process."""
+    outer: int | None
+    """The call that made this one."""
+    name: str
+    kind: str
+    tracked: bool
+    training: bool
+    at: SourceLine | None
+    size: int = 0
+    """How many weights it has, if it calls no other module."""
+    weights: Sequence[Value] = ()
+    """The largest tensor of those, which tells the same layer in another run."""
+    inputs: Sequence[Value] = ()
+    outputs: Sequence[Value] = ()
+
+
+class OutputGradient(NamedTuple):
+    """What a backward brought to one output of a call, without the loss scale."""
+
+    call: int
+    place: int
+    fingerprint: Fingerprint
+
+
+class Addend(NamedTuple):
+    """A term of a loss or, if it has no value, a weighted sum of those that have it as their `outer`."""
+
+    outer: int | None
+    name: str | None
+    operation: str
+    at: SourceLine | None
+    value: float | None = None
+    weight: float = 0.0
+
+
+class Zoom(NamedTuple):
+    calls: list[ModuleCall]
+    """In the order in which they returned."""
+    gradients: list[OutputGradient]
+    addends: list[Addend] | None
+
+
 @dataclass(frozen=True, eq=False)
 class OptimizerLayout:
     """An optimizer and its parameters. Its steps share one of these, which stands for its identity."""
@@ -97,3 +159,7 @@ class RecordedStep:
     unchecked: list[str]
     buffers: list[Buffer] | None = None
     """Those that are new or have changed since the last step. None in a trace from before they were recorded."""
+    random: RandomState | None = None
+    zoom: Zoom | None = None
+    replayed: bool = False
+    """It ran within a CUDA graph, so only its weights before and after are known."""

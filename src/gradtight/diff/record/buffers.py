@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as modules
@@ -13,7 +12,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtight._torch.modules import is_initialised, own_buffers, own_parameters
 from gradtight.diff.format.steps import Buffer
-from gradtight.diff.record.sketching import fingerprints, hashes
+from gradtight.diff.record.reading import Later
+from gradtight.diff.record.sketching import changes, hashes, is_readable
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.names import Names
 
@@ -80,10 +80,10 @@ class BufferWatch:
         """What calls in train mode have changed after the last step, as a validation without `eval()` does."""
         found = []
         for buffers, known in self._in_use.values():
-            found += [(known[key], each) for key, each in buffers.items() if key in known and _is_readable(each)]
-        return _changed(found)
+            found += [(known[key], each) for key, each in buffers.items() if key in known and is_readable(each)]
+        return _changed(found)()
 
-    def changes(self, trained: set[int]) -> list[Buffer]:
+    def changes(self, trained: set[int]) -> Later[list[Buffer]]:
         """What is new or has changed since the last call. `trained` has the ids of the optimizers' parameters."""
         self._looks += 1
         self._called.clear()
@@ -103,7 +103,7 @@ class BufferWatch:
             for key, tensor in (*own_buffers(module).items(), *own_parameters(module).items()):
                 if id(tensor) in trained:
                     self._trained.setdefault(module, set()).add(key)
-                elif key not in self._trained.get(module, ()) and tensor is not None and _is_readable(tensor):
+                elif key not in self._trained.get(module, ()) and tensor is not None and is_readable(tensor):
                     yield module, key, tensor
 
     def _enrolled(self, held: list[Held]) -> list[Known]:
@@ -131,26 +131,21 @@ class BufferWatch:
 
 def _hashes_of(module: nn.Module) -> list[int]:
     own: list[Any] = [*own_buffers(module).values(), *own_parameters(module).values()]
-    return hashes(filter(_is_readable, own))
+    return hashes(filter(is_readable, own))
 
 
-def _changed(known: list[Known]) -> list[Buffer]:
-    # A hash is enough to pass over a constant.
-    constant = [each for each in known if not each[0].has_changed]
-    found = zip(constant, hashes(tensor for _, tensor in constant), strict=True)
-    likely = [each for each in known if each[0].has_changed] + [each for each, now in found if each[0].hash != now]
-    buffers = []
-    for (followed, tensor), fingerprint in zip(likely, fingerprints(tensor for _, tensor in likely), strict=True):
-        if fingerprint.hash == followed.hash:
-            continue
-        followed.has_changed, followed.hash = followed.hash is not None, fingerprint.hash
-        shape, is_parameter = tuple(tensor.shape), isinstance(tensor, nn.Parameter)
-        buffers.append(Buffer(followed.slot, followed.name, followed.kind, shape, is_parameter, fingerprint))
-    return buffers
+def _changed(known: list[Known]) -> Later[list[Buffer]]:
+    """One that has changed before is likely to have done so again, and is not worth hashing first."""
+    found = changes([tensor for _, tensor in known], [None if each.has_changed else each.hash for each, _ in known])
 
+    def read() -> list[Buffer]:
+        buffers = []
+        for index, fingerprint in found().items():
+            followed, tensor = known[index]
+            if fingerprint.hash != followed.hash:
+                followed.has_changed, followed.hash = followed.hash is not None, fingerprint.hash
+                shape, is_parameter = tuple(tensor.shape), isinstance(tensor, nn.Parameter)
+                buffers.append(Buffer(followed.slot, followed.name, followed.kind, shape, is_parameter, fingerprint))
+        return buffers
 
-def _is_readable(tensor: Any) -> bool:
-    """Not a shard, which takes all ranks to read, nor a lazy, quantized or freed tensor."""
-    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
-        return False
-    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested) and tensor.untyped_storage().nbytes() > 0
+    return read

@@ -15,6 +15,7 @@ from gradtight._torch.pytree import tensors_near_top
 from gradtight._torch.tensors import local_part
 from gradtight.diff.format.steps import Adjustment, Input, RecordedBackward, SourceLine
 from gradtight.diff.record.optimizers import gradient_of
+from gradtight.diff.record.reading import Later, number
 from gradtight.diff.record.sketching import fingerprints, sample_hash
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.clips import ClipCall
@@ -41,8 +42,8 @@ def in_effective_order(adjustments: list[Adjustment]) -> list[Adjustment]:
 
 class Interval:
     def __init__(self) -> None:
-        self.inputs: list[Input] = []
-        self.backwards: list[RecordedBackward] = []
+        self.inputs: list[Later[Input]] = []
+        self.backwards: list[Later[RecordedBackward]] = []
         self.unchecked: dict[str, None] = {}
         self._counts: Counter[bool] = Counter()
         self._adjustments: deque[tuple[Adjustment, set[int], ref[Tensor]]] = deque(maxlen=MOST_CALLS)
@@ -76,11 +77,9 @@ class Interval:
             self.unchecked[f"losses past the first {MOST_CALLS:,} in a step"] = None
             return
         terms = zip(call.losses, call.seeds, strict=True)
-        total = sum(_weighted(_local(loss), None if seed is None else _local(seed)) for loss, seed in terms)
-        self.backwards.append(RecordedBackward(total / (call.scale or 1), call.scale, line_of(call.site)))
-
-    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
-        """The loss was read at the beginning."""
+        parts = [_weighted(_local(loss), None if seed is None else _local(seed)) for loss, seed in terms]
+        scale, at = call.scale, line_of(call.site)
+        self.backwards.append(lambda: RecordedBackward(sum(part() for part in parts) / (scale or 1), scale, at))
 
     def clip_begin(self, call: ClipCall) -> None:
         self._adjust("clip", call.limit, call.site, call.parameters)
@@ -116,17 +115,10 @@ class Interval:
         if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
             self.unchecked[f"meta, nested or quantized inputs to {self._name(module)}"] = None
             return
-        given = Input(
-            network=self._name(module),
-            kind=type(module).__name__,
-            shape=tuple(tensor.shape),
-            dtype=str(tensor.dtype).removeprefix("torch."),
-            tracked=tracked,
-            at=line_of(call_site()),
-            sample_hash=sample_hash(tensor),
-            fingerprint=fingerprints([tensor])[0],
-        )
-        self.inputs.append(given)
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        about = self._name(module), type(module).__name__, tuple(tensor.shape), dtype, tracked, line_of(call_site())
+        samples, found = sample_hash(tensor), fingerprints([tensor])
+        self.inputs.append(lambda: Input(*about, samples(), found()[0]))
 
     def _name(self, module: nn.Module) -> str:
         if module not in self._names:
@@ -148,6 +140,6 @@ def _local(tensor: Tensor) -> Tensor:
     return local_part(tensor).detach()
 
 
-def _weighted(loss: Tensor, seed: Tensor | None) -> float:
+def _weighted(loss: Tensor, seed: Tensor | None) -> Later[float]:
     """The number whose gradient a backward computes."""
-    return float((loss if seed is None else loss * seed).sum().real)
+    return number((loss if seed is None else loss * seed).sum().real)

@@ -3,20 +3,29 @@
 import mmap
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gradtight import notices
 from gradtight._torch.check import check_torch
 from gradtight.diff.format import trace
 from gradtight.diff.format.fingerprint import Fingerprint
-from gradtight.diff.format.steps import HIDDEN_STEPS, MISSED_CALL, Adjustment, RecordedStep
+from gradtight.diff.format.steps import (
+    HIDDEN_STEPS,
+    MISSED_CALL,
+    Adjustment,
+    Buffer,
+    Input,
+    RecordedBackward,
+    RecordedStep,
+)
 from gradtight.diff.format.trace import StreamWriter
 from gradtight.diff.record.buffers import MOST_BUFFERS, BufferWatch
 from gradtight.diff.record.compiled_steps import CompiledSteps
@@ -28,24 +37,45 @@ from gradtight.diff.record.optimizers import (
     settings_of,
     value_of,
 )
-from gradtight.diff.record.sketching import fingerprints, hashes
+from gradtight.diff.record.randomness import RandomWatch
+from gradtight.diff.record.reading import Later
+from gradtight.diff.record.replayed_steps import ReplayedSteps
+from gradtight.diff.record.sketching import changes, fingerprints
 from gradtight.diff.record.skipped_steps import SkippedSteps
+from gradtight.diff.record.zoom import Zooming
 from gradtight.errors import GradtightError
 from gradtight.launch.others import Surroundings
 from gradtight.launch.process import Process
-from gradtight.probe.backwards import watch_backwards
+from gradtight.probe.backwards import BackwardCall, watch_backwards
 from gradtight.probe.calls import watch_calls
 from gradtight.probe.clips import watch_clips
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.scalers import watch_unscales
+from gradtight.probe.sites import call_site
 from gradtight.probe.steps import StepCall, parameters_of, watch_steps
+
+
+@dataclass
+class _OpenStep:
+    """What was ordered before a step. It is read after the step, so that the device is waited for once."""
+
+    call: StepCall
+    known: KnownOptimizer
+    step: RecordedStep
+    inputs: list[Later[Input]]
+    backwards: list[Later[RecordedBackward]]
+    weights: Later[dict[int, Fingerprint]]
+    """Those that something has changed since the optimizer's last step."""
+    gradients: list[Later[dict[int, Fingerprint | None]]]
+    """By the parameter's id. An inner optimizer's come after its wrapper's, and replace them."""
+    buffers: Later[list[Buffer]] | None
 
 
 class Recorder:
     """Appends this process's steps to the trace at `path`, from now until `finish` or `abandon`.
 
     `stepped` is called after each step, and `place` gives the rank and the world size. `existing` are modules that
-    were made before the recording.
+    were made before the recording. The steps in `zoom` are recorded module by module, as the first ones are.
     """
 
     def __init__(
@@ -54,6 +84,7 @@ class Recorder:
         stepped: Callable[[], object] = lambda: None,
         place: Callable[[], tuple[int, int]] = lambda: (0, 1),
         existing: Iterable[nn.Module] = (),
+        zoom: Collection[int] = (),
     ) -> None:
         self._path = path
         self._stepped = stepped
@@ -65,18 +96,21 @@ class Recorder:
         self._written = 0
         self._interval = Interval()
         self._optimizers = Optimizers()
-        self._open: tuple[StepCall, KnownOptimizer, RecordedStep] | None = None
+        self._open: _OpenStep | None = None
         self._hooks = Hooks(failed=self._missed)
         self._compiled = CompiledSteps(self._hooks)
+        self._replays = ReplayedSteps(self._hooks, self._replaying)
+        self._random = RandomWatch(self._hooks)
         self._skips = SkippedSteps(self._hooks, self._skipped)
         self._buffers = BufferWatch(self._hooks, existing)
         self._told_of_hidden_steps = False
         self._hooks.around(notices, "clipping", self._interval.clipped_by_an_updater)
         watch_steps(self._hooks, self)
-        watch_backwards(self._hooks, self._interval)
+        watch_backwards(self._hooks, self)
         watch_calls(self._hooks, self._called)
         watch_clips(self._hooks, self._interval)
         watch_unscales(self._hooks, self._skips.unscaling, self._interval.unscaled)
+        self._zoom = Zooming(self._hooks, zoom)
 
     def finish(self, error: BaseException | None = None) -> None:
         last = self._hooks.run(self._buffers.last_changes)
@@ -86,6 +120,8 @@ class Recorder:
             self._writer.write_last(last)
         if self._error:
             raise GradtightError(f"step {self._written} could not be recorded: {self._error!r}") from self._error
+        if self._replays.missed:
+            raise GradtightError("a CUDA graph that steps on one parameter twice cannot be recorded: run it eagerly")
         if self._compiled.missed and not self._told_of_hidden_steps:
             raise GradtightError(f"{HIDDEN_STEPS} cannot be recorded: leave its step out of torch.compile")
 
@@ -108,7 +144,16 @@ class Recorder:
             self._interval.clear()
             self._stepped()
 
+    def backward_begin(self, call: BackwardCall) -> None:
+        self._interval.backward_begin(call)
+        self._zoom.backward_begin(call)
+
+    def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
+        self._zoom.backward_end()
+
     def _called(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch.is_grad_enabled():
+            self._random.begin()
         self._buffers.called(module)
         self._interval.called(module, args, kwargs)
 
@@ -116,7 +161,20 @@ class Recorder:
         self.step_ready(call)
         self.step_end(call)
 
+    def _replaying(self, optimizers: list[Optimizer]) -> Callable[[], None]:
+        steps = [self._ordered(StepCall(optimizer, call_site()), replayed=True) for optimizer in optimizers]
+
+        def replayed() -> None:
+            for step in steps:
+                self._open = step
+                self.step_end(step.call)
+
+        return replayed
+
     def _read(self, call: StepCall) -> None:
+        self._open = self._ordered(call)
+
+    def _ordered(self, call: StepCall, replayed: bool = False) -> _OpenStep:
         known = self._optimizers.look_up(call.optimizer)
         parameters = parameters_of(call.optimizer)
         if self._compiled.missed:
@@ -129,37 +187,37 @@ class Recorder:
             layout=known.layout,
             at=line_of(call.site),
             skipped=call.skipped,
-            inputs=list(self._interval.inputs),
-            backwards=list(self._interval.backwards),
+            inputs=[],
+            backwards=[],
             adjustments=self._adjustments(call, parameters),
-            hyperparameters=settings_of(call.optimizer),
-            weights=_weights(parameters, known.updates),
-            gradients=_gradients(parameters, call.grad_scale),
+            hyperparameters=[] if replayed else settings_of(call.optimizer),
+            weights=known.updates,
+            gradients=[],
             updates=[],
             unchecked=list(self._interval.unchecked),
-            buffers=buffers,
+            replayed=replayed,
         )
-        self._open = call, known, step
+        last = [each.hash for each in known.updates] or [None] * len(parameters)
+        weights = changes([value_of(parameter) for parameter in parameters], last)
+        gradients = [] if replayed else [_gradients(parameters, call.grad_scale)]
+        inputs, backwards = list(self._interval.inputs), list(self._interval.backwards)
+        return _OpenStep(call, known, step, inputs, backwards, weights, gradients, buffers)
 
     def _read_inner(self, call: StepCall) -> None:
         """A wrapper may clip, unscale or set the learning rate before its inner optimizer steps."""
         if self._open is None:
             return
-        outer, known, step = self._open
-        parameters, own = parameters_of(outer.optimizer), parameters_of(call.optimizer)
-        fresh = dict(zip(map(id, own), _gradients(own, call.grad_scale), strict=True))
+        step, own = self._open.step, parameters_of(call.optimizer)
         settings = settings_of(call.optimizer)
-        whole = len(own) == len(parameters) and len(settings) == len(step.hyperparameters)
-        step = replace(
+        whole = len(own) == len(step.layout.shapes) and len(settings) == len(step.hyperparameters)
+        self._open.gradients.append(_gradients(own, call.grad_scale))
+        self._open.step = replace(
             step,
             skipped=call.skipped,
-            inputs=list(self._interval.inputs),
-            backwards=list(self._interval.backwards),
             adjustments=step.adjustments + self._adjustments(call, own),
             hyperparameters=settings if whole else step.hyperparameters,
-            gradients=[fresh.get(id(p), old) for p, old in zip(parameters, step.gradients, strict=True)],
         )
-        self._open = outer, known, step
+        self._open.inputs, self._open.backwards = list(self._interval.inputs), list(self._interval.backwards)
 
     def _adjustments(self, call: StepCall, parameters: list[Tensor]) -> list[Adjustment]:
         done = self._interval.take_adjustments(parameters)
@@ -168,15 +226,29 @@ class Recorder:
         return done
 
     def _write(self, call: StepCall) -> None:
-        if self._open is None or self._open[0] is not call:
+        if self._open is None or self._open.call is not call:
             raise GradtightError("optimizers step in several threads at once, in no fixed order")
-        _, known, step = self._open
-        known.updates = fingerprints(map(value_of, parameters_of(call.optimizer)))
+        ordered, parameters = self._open, parameters_of(call.optimizer)
+        ordered.known.updates = fingerprints(map(value_of, parameters))()
+        weights = dict(enumerate(ordered.step.weights)) | ordered.weights()
+        gradients = {key: found for part in ordered.gradients for key, found in part().items()}
+        step = replace(
+            ordered.step,
+            inputs=[given() for given in ordered.inputs],
+            backwards=[backward() for backward in ordered.backwards],
+            adjustments=in_effective_order(ordered.step.adjustments),
+            weights=list(weights.values()),
+            gradients=[gradients.get(id(parameter)) for parameter in parameters],
+            updates=ordered.known.updates,
+            buffers=ordered.buffers() if ordered.buffers else None,
+            random=self._random.take(),
+            zoom=self._zoom.take(ordered.known.layout),
+        )
         # After an error the tensors are still read, as the other ranks wait for this one to gather them.
         # A forked copy of this recorder must not write into the stream of its parent.
         if self._error is None and os.getpid() == self._pid:
             self._writer = self._writer or self._new_writer()
-            self._writer.write(replace(step, updates=known.updates, adjustments=in_effective_order(step.adjustments)))
+            self._writer.write(step)
             self._written += 1
 
     def _new_writer(self) -> StreamWriter:
@@ -198,10 +270,12 @@ class Recorder:
 
 def start(process: Process) -> Recorder:
     """The watcher of `gradtight record`."""
-    return Recorder(Path(process.settings["trace"]), process.count_step, process.place)
+    return Recorder(Path(process.settings["trace"]), process.count_step, process.place, zoom=process.settings["zoom"])
 
 
-def record(run: Callable[[], object], path: Path, existing: Iterable[nn.Module] = ()) -> list[str]:
+def record(
+    run: Callable[[], object], path: Path, existing: Iterable[nn.Module] = (), zoom: Collection[int] = ()
+) -> list[str]:
     """Write the trace of a function that trains in this process. Gives what else may have trained, unseen."""
     trace.create(path)
     others, pid = Surroundings(), os.getpid()
@@ -214,7 +288,7 @@ def record(run: Callable[[], object], path: Path, existing: Iterable[nn.Module] 
             child_stepped[0] = 1
 
     with closing(others):
-        recorder = Recorder(path, stepped, existing=existing)
+        recorder = Recorder(path, stepped, existing=existing, zoom=zoom)
         try:
             run()
         except BaseException:
@@ -227,18 +301,8 @@ def record(run: Callable[[], object], path: Path, existing: Iterable[nn.Module] 
     return [children] if others.children and not unseen else []
 
 
-def _weights(parameters: list[Tensor], last: list[Fingerprint]) -> list[Fingerprint]:
-    """Weights seldom change between an optimizer's steps, and a hash is enough to find that out."""
-    values = [value_of(parameter) for parameter in parameters]
-    if not last:
-        return fingerprints(values)
-    changed = [index for index, found in enumerate(hashes(values)) if found != last[index].hash]
-    fresh = dict(zip(changed, fingerprints(values[index] for index in changed), strict=True))
-    return [fresh.get(index, old) for index, old in enumerate(last)]
-
-
-def _gradients(parameters: list[Tensor], scale: float) -> list[Fingerprint | None]:
-    gradients = [gradient_of(parameter) for parameter in parameters]
-    present = (gradient for gradient in gradients if gradient is not None)
-    found = iter(fingerprints(gradient if scale == 1 else gradient / scale for gradient in present))
-    return [None if gradient is None else next(found) for gradient in gradients]
+def _gradients(parameters: list[Tensor], scale: float) -> Later[dict[int, Fingerprint | None]]:
+    present = {id(each): gradient for each in parameters if (gradient := gradient_of(each)) is not None}
+    found = fingerprints(gradient if scale == 1 else gradient / scale for gradient in present.values())
+    keys = list(present)
+    return lambda: dict.fromkeys(map(id, parameters)) | dict(zip(keys, found(), strict=True))

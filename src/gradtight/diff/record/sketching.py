@@ -6,14 +6,16 @@ place. A result depends on the values in their logical order, not on strides, de
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gradtight.diff.format.fingerprint import PROJECTIONS, Fingerprint
+from gradtight.diff.record import reading
+from gradtight.diff.record.reading import Later, later
 
 # A prime, so that rows do not line up with a tensor's own, whose low rank would blunt the projections.
 WIDTH = 509
@@ -30,25 +32,44 @@ class _Keys(NamedTuple):
     weights: Tensor
 
 
-def fingerprints(tensors: Iterable[Tensor]) -> list[Fingerprint]:
-    hashes, sums = _summarise(tensors, project=True)
-    return [Fingerprint(h, row[0], tuple(row[1:])) for h, row in zip(hashes, sums, strict=True)]
+def fingerprints(tensors: Iterable[Tensor]) -> Later[list[Fingerprint]]:
+    found = _summarise(tensors, project=True)
+    return lambda: [Fingerprint(bits, row[0], tuple(row[1:])) for bits, row in found()]
 
 
 def hashes(tensors: Iterable[Tensor]) -> list[int]:
-    """The fingerprints' hashes alone, for less work."""
-    return _summarise(tensors, project=False)[0]
+    """The fingerprints' hashes alone, for less work, and at once."""
+    return [bits for bits, _ in _summarise(tensors, project=False)()]
+
+
+def changes(tensors: Sequence[Tensor], known: Sequence[int | None]) -> Later[dict[int, Fingerprint]]:
+    """By place, the fingerprints of the tensors that no longer have their `known` hash.
+
+    A hash is enough to pass over a constant. On a device that saves less than the wait for it would cost.
+    """
+    hashed = [index for index, each in enumerate(tensors) if known[index] is not None and reading.is_on_host(each)]
+    now = dict(zip(hashed, hashes(tensors[index] for index in hashed), strict=True))
+    likely = [index for index, old in enumerate(known) if index not in now or now[index] != old]
+    found = fingerprints(tensors[index] for index in likely)
+    return lambda: {index: each for index, each in zip(likely, found(), strict=True) if each.hash != known[index]}
+
+
+def is_readable(tensor: Any) -> bool:
+    """Not a shard, which takes all ranks to read, nor a lazy, quantized or freed tensor."""
+    if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided:
+        return False
+    return not (tensor.is_meta or tensor.is_quantized or tensor.is_nested) and tensor.untyped_storage().nbytes() > 0
 
 
 @torch.no_grad()
-def sample_hash(batch: Tensor) -> int:
+def sample_hash(batch: Tensor) -> Later[int]:
     """A sum of one hash for each sample: the same in any order, and additive over parts of a batch."""
     if batch.numel() == 0:
-        return 0
+        return lambda: 0
     words = _words(_flat(batch)).view(len(batch) if batch.dim() else 1, -1)
     places = _scramble(torch.arange(1, words.shape[1] + 1, dtype=torch.int32, device=words.device))
     samples = _scramble(words + places).sum(1, dtype=torch.int32)
-    return int(_scramble(samples).sum()) % 2**32
+    return later(lambda total: int(total) % 2**32, _scramble(samples).sum())
 
 
 class _Rows:
@@ -81,17 +102,20 @@ class _Rows:
         self.lengths.append(-(-count // WIDTH))
         return len(self.lengths) - 1
 
-    def results(self) -> tuple[list[int], list[list[float]]]:
+    def results(self) -> Later[tuple[list[int], list[list[float]]]]:
         self._reduce_block()
+        return later(self._combine, torch.cat(self.hashes), *([torch.cat(self.sums, 1)] if self.project else []))
+
+    def _combine(self, row_hashes: Tensor, row_sums: Tensor | None = None) -> tuple[list[int], list[list[float]]]:
         lengths = torch.tensor(self.lengths, device=CPU)
         owner = torch.repeat_interleave(lengths)
         place = torch.arange(len(owner), device=CPU) - (lengths.cumsum(0) - lengths)[owner]
         keys = _keys("row", 1 << max(self.lengths).bit_length(), CPU)
-        mixed = torch.cat(self.hashes).cpu().long() * keys.multipliers[place]
+        mixed = row_hashes.long() * keys.multipliers[place]
         hashes = (torch.zeros_like(lengths).index_add_(0, owner, mixed) >> 32) & 0xFFFFFFFF
-        if not self.project:
+        if row_sums is None:
             return hashes.tolist(), [[]] * len(lengths)
-        rows = torch.cat(self.sums, 1).cpu().double()
+        rows = row_sums.double()
         rows[0].square_()
         rows[1:] *= keys.weights[:, place]
         sums = rows.new_zeros(len(rows), len(lengths)).index_add_(1, owner, rows)
@@ -117,7 +141,7 @@ class _Rows:
 
 
 @torch.no_grad()
-def _summarise(tensors: Iterable[Tensor], project: bool) -> tuple[list[int], list[list[float]]]:
+def _summarise(tensors: Iterable[Tensor], project: bool) -> Later[list[tuple[int, list[float]]]]:
     devices: dict[torch.device, _Rows] = {}
     places = []
     for tensor in tensors:
@@ -130,7 +154,7 @@ def _summarise(tensors: Iterable[Tensor], project: bool) -> tuple[list[int], lis
             bits = devices[device].add(_words(flat).view(torch.int16))
         places.append((device, bits, values))
     results = {device: rows.results() for device, rows in devices.items()}
-    return [results[d][0][i] for d, i, _ in places], [results[d][1][i] for d, _, i in places]
+    return lambda: [(results[d]()[0][bits], results[d]()[1][values]) for d, bits, values in places]
 
 
 def _flat(tensor: Tensor) -> Tensor:

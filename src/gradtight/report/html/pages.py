@@ -47,6 +47,7 @@ def diff(comparison: Comparison, a: str, b: str, whole: bool = True) -> str:
         tone=diff_text.tone(comparison),
         stages=STAGES,
         places=diff_text.shown_places(first.locations) if first else [],
+        hints=diff_text.zoom_hints(first) if first else [],
         growth=diff_text.growth_marks(comparison),
         maps={name: found for name, found in maps.items() if found},
         legend=gaps.LEGEND,

@@ -1,5 +1,7 @@
 """One check for each stage of a step, and the order in which they are asked."""
 
+from collections.abc import Callable, Collection
+
 from gradtight.diff.compare.comparison import Difference
 from gradtight.diff.compare.pair import Pair
 from gradtight.diff.compare.stages.gradient import check_gradient
@@ -10,12 +12,20 @@ from gradtight.diff.compare.stages.schedule import check_schedule
 from gradtight.diff.compare.stages.weights import check_update, check_weights
 
 
-def first_difference(pair: Pair) -> Difference | None:
-    if early := check_schedule(pair) or check_weights(pair):
-        return early
+def first_difference(pair: Pair, skip: Collection[str] = ()) -> Difference | None:
+    def check(stage: str, how: Callable[..., Difference | None], *had_effect: object) -> Difference | None:
+        is_hidden = pair.replayed and stage not in ("weights", "update")
+        return None if stage in skip or is_hidden else how(pair, *map(bool, had_effect))
+
+    if schedule := check_schedule(pair):
+        return schedule
+    if weights := check("weights", check_weights):
+        return weights
+    if pair.replayed:
+        pair.note("the inputs, losses, gradients and settings of steps that ran as a CUDA graph, but not their weights")
     # Some differences count only if they have an effect, so the later stages are looked at first.
-    gradient = check_gradient(pair)
-    update = check_update(pair)
-    loss = check_loss(pair, had_effect=bool(gradient))
-    inputs = check_inputs(pair, had_effect=bool(loss or gradient))
-    return inputs or loss or gradient or check_hyperparameters(pair, had_effect=bool(update)) or update
+    gradient = check("gradient", check_gradient)
+    update = check("update", check_update)
+    loss = check("loss", check_loss, gradient)
+    inputs = check("input", check_inputs, loss or gradient)
+    return inputs or loss or gradient or check("hyperparameters", check_hyperparameters, update) or update

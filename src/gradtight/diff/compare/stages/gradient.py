@@ -20,8 +20,7 @@ def check_gradient(pair: Pair) -> Difference | None:
     if pair.rtol and pair.a.step.skipped and pair.b.step.skipped:
         pair.note("the gradients of steps that both runs' scalers skipped")
         return None
-    typical = typical_norm(pair.a.step.gradients) if pair.rtol else 0.0
-    differing = [match for match in pair.matches if _differs(pair, match, typical)]
+    differing = differing_gradients(pair)
     if not differing:
         return None
     # A missing or infinite gradient says more than the changes that it brings about in the others.
@@ -31,6 +30,11 @@ def check_gradient(pair: Pair) -> Difference | None:
     message = f"the gradient of {subject(pair, differing)} is {found.text}"
     message += f"; {cause.text}" if cause.text else ""
     return pair.difference("gradient", message, differing, factor=found.factor, locations=cause.locations)
+
+
+def differing_gradients(pair: Pair) -> list[Match]:
+    typical = typical_norm(pair.a.step.gradients) if pair.rtol else 0.0
+    return [match for match in pair.matches if _differs(pair, match, typical)]
 
 
 def _differs(pair: Pair, match: Match, typical: float) -> bool:

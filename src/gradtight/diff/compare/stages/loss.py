@@ -31,7 +31,7 @@ def check_loss(pair: Pair, had_effect: bool) -> Difference | None:
         return None
     first, second = ours[0], theirs[0]
     which = f"loss {a.index(first) + 1} of {len(a)}" if len(a) > 1 else "the loss"
-    ratio = _simple_ratio(first.loss, second.loss)
+    ratio = simple_ratio(first.loss, second.loss)
     message = f"{which} is {first.loss:.9g} in a and {second.loss:.9g} in b{_remark(first, second, ratio)}"
     if not had_effect:
         message += "; the gradient of this step is the same nonetheless"
@@ -50,7 +50,7 @@ def _proportional(pair: Pair, a: list[RecordedBackward], b: list[RecordedBackwar
     return all(math.isclose(x.loss * total_b, y.loss * total_a, rel_tol=tolerance) for x, y in zip(a, b, strict=True))
 
 
-def _simple_ratio(a: float, b: float) -> float | None:
+def simple_ratio(a: float, b: float) -> float | None:
     """Any two numbers have a ratio. It is worth naming if it, or its inverse, is a small or binary number."""
     large = max(b / a, a / b, key=abs) if a and b else math.nan
     if not abs(large) < 2**64:

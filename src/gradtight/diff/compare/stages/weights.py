@@ -124,6 +124,8 @@ def _movement(pair: Pair, differing: list[Match]) -> tuple[str, float | None]:
 def _cause_of_update(pair: Pair, first: Match) -> str:
     if pair.a.step.skipped != pair.b.step.skipped:
         return f"the scaler of {'a' if pair.a.step.skipped else 'b'} skipped the step"
+    if pair.replayed:
+        return "the step ran as a CUDA graph: run it eagerly to see its inputs, losses and gradients"
     agreed = "agree within --rtol" if pair.rtol else "are equal"
     cause = f"weights, gradients and hyperparameters {agreed}, so the optimizer's state differs"
     if new := _rebuilt(pair):
