@@ -43,6 +43,9 @@ def constant_of(node: Node) -> Number | None:
         constant = saved(node, second)
     elif edges[0][0] is None and name != "Div":
         constant = saved(node, first)
+    if isinstance(constant, Tensor) and not constant.dim() and constant.is_cpu and is_python_number(constant):
+        # Under a dispatch mode, such as capture's, torch cannot call the methods of a number that it has wrapped.
+        return constant.tolist()  # type: ignore[return-value]
     return constant
 
 

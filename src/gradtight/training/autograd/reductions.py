@@ -159,6 +159,8 @@ def _linear_inputs(node: Node, path: _Path) -> list[tuple[Node, _Path]] | None:
 def _scaled(factor: Number | None, scale: Scale) -> Number | None:
     if factor is None:
         return None
+    if scale.divides and not isinstance(scale.value, Tensor) and not scale.value:  # x.sum() / len(x), of no rows
+        return factor * math.inf
     return factor / scale.value if scale.divides else factor * scale.value
 
 

@@ -216,7 +216,7 @@ def _reciprocals(reduction: Reduction) -> list[Scale]:
     for scale in reduction.scales:
         if scale.divides:
             continue
-        if isinstance(scale.value, Tensor) and not scale.value.isfinite().any():  # 1 / 0
+        if not torch.as_tensor(scale.value).isfinite().any():  # 1 / 0
             return [scale]
         is_proof = chosen > 1 or (scale.is_scalar() and not nodes.is_python_number(scale.value))
         if is_proof and any(math.isclose(scale.divisor(), count, rel_tol=_ROUNDING) for count in counts):

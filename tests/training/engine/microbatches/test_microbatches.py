@@ -160,3 +160,15 @@ class Awkward(nn.Module):
 
 def test_awkward_buffers():
     both_ways(lambda gan: {"modules": {"G": gan.G.append(Awkward())}})
+
+
+def test_a_weighted_term_is_read_under_a_dispatch_mode():
+    class Passing(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            return operation(*args, **kwargs or {})
+
+    weight, batch = torch.zeros((), requires_grad=True), torch.arange(6.0)
+    phase = gt.Phase("p", gt.Updater(torch.optim.SGD([weight], 1)), lambda rows: 4 * (weight * rows).mean() / 0.5)
+    with Passing():
+        gt.Engine([phase], microbatches=2).step(batch)
+    assert weight.item() == pytest.approx(-20)
