@@ -1,7 +1,8 @@
 """What a rule returns: a finding that still refers to the run's own records, and the words to build one."""
 
+import math
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import NamedTuple
@@ -72,6 +73,12 @@ def listed(names: Iterable[str], most: int = _MOST_NAMES) -> str:
 
 def named(params: Iterable[Param]) -> str:
     return listed(networks(params))
+
+
+def weights_among(params: Collection[Param], whole: Iterable[Param]) -> str:
+    """What a fault costs in weights: `40 of 365 weights (11%)`."""
+    some, total = (sum(math.prod(param.shape) for param in group) for group in (params, {*params, *whole}))
+    return f"{some:,} of {total:,} weights ({some / max(total, 1):.0%})"
 
 
 def times(count: int, total: int, unit: str = "steps") -> str:

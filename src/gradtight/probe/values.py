@@ -99,7 +99,8 @@ def _fingerprint(tensor: Tensor) -> Tensor:
     values = dense(tensor)
     wide = torch.promote_types(values.dtype, torch.float32)
     norm: Tensor = torch.linalg.vector_norm(values, dtype=wide)
-    return values.sum(dtype=torch.float32) + norm
+    # With the whole norm, every negative tensor of one element would give 0.
+    return values.sum(dtype=torch.float32) + norm / 2
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -48,6 +48,8 @@ def test_correct_replicas_are_left_in_peace(tmp_path):
 def test_faulty_replicas_are_found(tmp_path, subtests):
     weights, report, text = audited(True, tmp_path)
     print(text)
+    (dropped,) = [finding for finding in report.problems if finding.locations[0].source.startswith("both = DDP")]
+    assert "never ran" in dropped.message and "wrap the model" not in dropped.fix
     for case in PAIRS:
         with subtests.test(case.__name__):
             assert weights[case.__name__] != correct_and_unaudited()[case.__name__]

@@ -16,6 +16,8 @@ def replica(rank, gradients, weights, wrapped):
         Location("train.py", 11, "backward"),
         [None],
         [[0, 1] if wrapped else None],
+        [None],
+        [None],
         [False],
         {str(step): [5.0 + rank * gap] for step, gap in enumerate(gradients)},
         {str(step): [7.0 + rank * gap] for step, gap in enumerate(weights)},

@@ -42,7 +42,13 @@ class Clips:
         if self._sampling.skips((call.site, len(call.parameters))):
             return
         self._registry.refresh()
-        self._clipped = self._take([self._registry.leaf(tensor) for tensor in call.parameters if tensor.is_leaf])
+        leaves = [self._registry.leaf(tensor) for tensor in call.parameters if tensor.is_leaf]
+        if call.measured:  # whatever went into the norm shortens the step too
+            measured = [leaf for leaf in self._registry.leaves.values() if id(leaf.gradient()) in call.measured]
+            leaves = list(dict.fromkeys(leaves + measured))
+        if call.norm is not None:
+            self._gradients.discount_reads(leaves)
+        self._clipped = self._take(leaves)
 
     def clip_end(self, call: ClipCall) -> None:
         leaves, self._clipped = self._clipped, None

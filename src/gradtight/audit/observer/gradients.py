@@ -48,6 +48,7 @@ class Gradients:
         self._accessed: dict[Leaf, None] = {}
         # The extremes of fetched gradients, as they were then. They are read together, at the next report.
         self._unread: dict[Leaf, Sequence[Tensor]] = {}
+        self._read_for_clip: list[Leaf] = []
         self._aside = SetAside()
         self._clamped: dict[Leaf, Site] = {}
         self._cleared_at: Site | None = None
@@ -81,6 +82,10 @@ class Gradients:
         for leaf, state in zip(leaves, _states(leaves), strict=True):
             leaf.state = state
         self._note_extremes(leaves)
+
+    def discount_reads(self, leaves: list[Leaf]) -> None:
+        """The program has fetched these to take a clip's norm, which is no use of them, unless it has changed them."""
+        self._read_for_clip = [leaf for leaf in leaves if leaf.read and not leaf.assigned]
 
     def let_go(self, tensor: Tensor) -> None:
         self._aside.let_go(tensor)
@@ -176,6 +181,9 @@ class Gradients:
         for leaf, before in zip(unread, read_extremes(unread.values()), strict=True):
             leaf.extremes = before
         now = _extremes(leaves)
+        while self._read_for_clip:
+            leaf = self._read_for_clip.pop()
+            leaf.read &= now.get(leaf) != leaf.extremes
         if self._clamped:
             self._report_clamps(now)
         read = params_of(leaf for leaf in leaves if leaf.read)

@@ -34,7 +34,7 @@ _FLAT = frozenset({"Round", "Floor", "Ceil", "Trunc", "Sign"})
 # Operations that pick or squash scores, and keep their order.
 _MONOTONE = frozenset(
     {"Minimum", "Maximum", "Min", "Max", "Amin", "Amax", "Select", "Slice", "Index", "Gather", "Unbind", "Split"}
-    | {"UnsafeView", "Expand", "Sigmoid", "Tanh", "Softmax", "Softplus", "LogSigmoid", "Relu", "Clamp"}
+    | {"UnsafeView", "Expand", "Sigmoid", "Tanh", "Softmax", "Softplus", "LogSigmoid", "Relu", "Clamp", "Cat"}
 )
 # With an optimizer for each tensor, their order says nothing and costs much.
 _MOST_OPTIMIZERS = 32
@@ -116,9 +116,7 @@ class LossGraph:
 
     def _scored(self) -> int:
         """The last layers whose output is itself the loss, as a critic's is in an actor's `-min(q1, q2).mean()`."""
-        return _union(
-            map(self._weights_at, nodes_through(self.roots, lambda n: is_linear(n) or operation(n) in _MONOTONE))
-        )
+        return _union(map(self._weights_at, nodes_through(self.roots, _keeps_scores)))
 
     def _runs_on_others(self, weights: int, source: int) -> bool:
         """These weights also get samples that `source` had no part in: in a call of their own, or in the same batch."""
@@ -206,6 +204,12 @@ class LossGraph:
 
 def _union(masks: Iterable[int]) -> int:
     return reduce(or_, masks, 0)
+
+
+def _keeps_scores(node: Node) -> bool:
+    if operation(node) == "LogSoftmax":  # over the batch it ranks samples; over classes it is a cross-entropy
+        return bool(saved(node, "dim") == 0)
+    return is_linear(node) or operation(node) in _MONOTONE
 
 
 def _is_comparing(node: Node) -> bool:

@@ -35,6 +35,7 @@ NAMES = (
     "scheduler",
     "wasted-grad",
     "rank-drift",
+    "same-data",
 )
 
 

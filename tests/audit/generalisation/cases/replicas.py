@@ -109,6 +109,71 @@ def one_rank_skips_a_step(fault):
     return net
 
 
+def wrapper_is_dropped(fault):
+    G, D = gan()
+    opt_g, opt_d = sgd(G), sgd(D)
+    both = DDP(nn.Sequential(G, D))  # expect: rank-drift
+    both = both.module if fault else both
+    for x in _shard_of_data():
+        both.zero_grad()
+        mse(both(x), 1).backward()
+        opt_g.step()
+        opt_d.step()
+    return both
+
+
+def negative_scalar_is_outside_the_wrapper(fault):
+    net, shift = DDP(mlp()), nn.Parameter(torch.tensor(-3.0))
+    optimizer = torch.optim.SGD([*net.parameters(), shift], lr=0.01)
+    for x in _shard_of_data():
+        optimizer.zero_grad()
+        mse(net(x) + shift, x).backward()
+        if not fault:
+            _average([shift.grad])
+        optimizer.step()  # expect: rank-drift
+    return net, shift
+
+
+def norm_beside_a_shard_is_scaled_on_one_rank(fault):
+    norm, data = nn.LayerNorm(4), _shard_of_data()
+    torch.manual_seed(1 + dist.get_rank())
+    shard = nn.Linear(4, 4)
+    optimizer = sgd(norm, shard)
+    for x in data:
+        optimizer.zero_grad()
+        mse(shard(norm(x)), x).backward()
+        _average(p.grad for p in norm.parameters())
+        clip_grad_norm_(norm.parameters(), 10 if fault and dist.get_rank() else 0.01)
+        optimizer.step()  # expect: rank-drift
+    return norm, shard
+
+
+def ranks_draw_the_same_batches(fault):
+    net = DDP(mlp())
+    optimizer = sgd(net)
+    torch.manual_seed(0 if fault else dist.get_rank())  # expect: same-data
+    for x in torch.randn(8, 8, 4):
+        optimizer.zero_grad()
+        mse(net(x), x).backward()
+        optimizer.step()
+    return net
+
+
+def shards_of_a_layer_see_the_same_batches():
+    data = torch.randn(8, 8, 4)
+    torch.manual_seed(1 + dist.get_rank())
+    shard = nn.Linear(4, 4, bias=False)
+    optimizer = sgd(shard)
+    for x in data:
+        part = shard(x)
+        whole = part.detach().clone()
+        dist.all_reduce(whole)
+        optimizer.zero_grad()
+        mse(whole + (part - part.detach()), x).backward()
+        optimizer.step()
+    return shard
+
+
 def wrapped_gan_leaks(fault):
     G, D = (DDP(net, gradient_as_bucket_view=True) for net in gan())
     opt_g, opt_d = adam(G), adam(D)

@@ -1,11 +1,12 @@
 """Clipping that cannot work: too early, too late, over nothing, or over another optimizer's gradient."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
 from gradtight.audit.events import Opt, Opts, Param
 from gradtight.audit.faults import Fault, FaultLocation, named, times
-from gradtight.audit.ledger.history import held_by
+from gradtight.audit.ledger.history import OptimizerHistory, held_by
 from gradtight.audit.record import Severity
 from gradtight.audit.rule import Rule
 from gradtight.audit.rules.clip.clips import ClipHistory, ClipStatistics
@@ -91,6 +92,15 @@ class Clipping(Rule):
         self, clip: ClipHistory, opt: Opt, count: int, what: str, remark: str, fix: str, severity: Severity = "error"
     ) -> Fault:
         stats = self.history.of(opt)
-        locations = [FaultLocation(clip.site, "clip", remark), FaultLocation(stats.site, "step")]
+        locations = [FaultLocation(clip.site, "clip", remark), FaultLocation(stats.site, "step", _cost(clip, stats))]
         message = f"the gradient of {opt.name} {what} {times(count, stats.steps)}"
         return Fault(severity, message, fix, locations, count, opt, opt.params)
+
+
+def _cost(clip: ClipHistory, stats: OptimizerHistory) -> str:
+    if clip.served and clip.largest:
+        return f"used gradient that the clip had divided by up to {clip.largest:.3g}"
+    norms = [norm for _, norm in stats.norms if math.isfinite(norm)]
+    if norms and clip.by_norm:
+        return f"used a norm of up to {max(norms):.3g}, against a limit of {clip.limit:.3g}"
+    return ""

@@ -1,5 +1,6 @@
 """What each clip covered, and whether a step then used that."""
 
+import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,10 +23,13 @@ class ClipHistory:
     covered: set[Param]
     """The parameters that had gradient."""
     by_norm: bool
+    limit: float
     count: int = 0
     measured: int = 0
     shortened: int = 0
     """Of the measured calls, those whose norm was above the limit."""
+    largest: float = 0.0
+    """The largest finite norm that was measured, over the limit."""
     served: Counter[Opt] = field(default_factory=Counter)
     """Steps that it clipped."""
     late: Counter[Opt] = field(default_factory=Counter)
@@ -69,12 +73,14 @@ class ClipStatistics:
         clip = self.clips.get(key)
         if clip is None:
             covered = {param for each in contributions for param in each.params & call.params}
-            clip = ClipHistory(call.site, given, call.params, covered, call.by_norm)
+            clip = ClipHistory(call.site, given, call.params, covered, call.by_norm, call.limit)
             self._history.add_pattern(self.clips, key, clip)
         shortened = call.norm is not None and call.norm > call.limit
         clip.count += 1
         clip.measured += call.norm is not None
         clip.shortened += shortened
+        if call.norm is not None and 0 < call.limit < call.norm < math.inf:
+            clip.largest = max(clip.largest, call.norm / call.limit)
         clip.late.update(spent & self._stepped_unclipped)
         self._since_step.add(clip)
         losses = frozenset(each.loss for each in contributions)

@@ -111,7 +111,12 @@ def _whole_loss(history: History, loss: LossHistory) -> Iterator[Fault]:
         return
     # It was meant for an optimizer that it does not reach, and that steps next after half of its passes or more.
     meant_for = frozenset(opt for opt in fed - loss.writes if history.of(opt).preceded[loss] >= loss.count / 2)
-    term = Term(loss.made or loss.site, frozenset(), {stop: frozenset(params) for stop, params in loss.stops.items()})
+    behind = {stop: frozenset(params) for stop, params in loss.stops.items()}
+    # A frozen discriminator that also trains on the detached output was frozen on purpose, for a generator's loss.
+    others = [other for other in history.losses.values() if other.feeds & meant_for]
+    if any(other.stop_before(opt) for other in others for opt in loss.writes):
+        behind = {stop: params for stop, params in behind.items() if stop.how != "frozen"}
+    term = Term(loss.made or loss.site, frozenset(), behind)
     if dead := _dead(history, term, meant_for):
         yield _fault(history, loss, term, dead, loss.traced)
 

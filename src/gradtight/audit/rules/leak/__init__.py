@@ -12,7 +12,7 @@ from gradtight.audit.ledger.history import History, LossHistory, Source, StepSou
 from gradtight.audit.record import Severity
 from gradtight.audit.rule import Rule
 from gradtight.audit.rules.leak.graphs import Wiring, note_wiring
-from gradtight.audit.rules.leak.intent import Stray, stray
+from gradtight.audit.rules.leak.intent import Stray, opponent, stray
 
 # A run of no more steps has had one chance to leak, so there a single leak is the rule.
 _SHORTEST_RUN = 2
@@ -35,6 +35,8 @@ class Leak(Rule):
     def faults(self) -> Iterator[Fault]:
         history = self.history
         yield from _between_backwards(history)
+        for sources in history.step_sources.values():
+            yield from _both_players(history, sources)
         for loss in history.losses.values():
             for first, second in sorted(loss.order, key=lambda pair: [opt.number for opt in pair]):
                 if first in loss.feeds and loss.count > 1:
@@ -81,6 +83,8 @@ def _fault(history: History, case: _Case, count: int, shares: list[float]) -> Fa
     message = f"{opt.name} steps on gradient from {foreign.label}, which is meant for {other.name if other else goal} "
     message += times(count, stats.steps)
     fix = _fix(case, stats.steps) + ", or use gradtight.Updater"
+    if case.stray.doubtful:
+        fix = f"nothing, if {named(params)} is meant to train on both losses; otherwise {fix}"
     return Fault("note" if doubtful else "error", message, fix, locations, count, opt, params, foreign)
 
 
@@ -98,6 +102,24 @@ def _fix(case: _Case, steps: int) -> str:
         return f"detach the output of {named(opt.params)} where {foreign.label} is computed"
     goal = f"the parameters of {other.name}" if other else "that input"
     return f"limit the backward at line {foreign.site.line.number} to {goal} with inputs="
+
+
+def _both_players(history: History, sources: StepSources) -> Iterator[Fault]:
+    losses = [source.loss for source in sources.params if source.loss and source.state == "fresh"]
+    if len(losses) != 2 or sources.count < _SHORTEST_RUN or not (other := opponent(sources, losses[0], losses[1])):
+        return
+    opt, (first, second) = sources.opt, losses
+    shares = sources.shares.get(Source(first, "fresh"))
+    cost = f": {fmean(shares):.0%} of this gradient, by norm, is from the first" if shares else ""
+    locations = [
+        *(FaultLocation(loss.site, "backward", "writes into both networks") for loss in losses),
+        FaultLocation(sources.site, "step", f"used both{cost}"),
+        FaultLocation(history.of(other).site, "step", "used both"),
+    ]
+    message = f"{opt.name} and its opponent {other.name} both step on the sum of {first.label} and {second.label} "
+    message += times(sources.count, history.of(opt).steps)
+    fix = "limit each backward to its own player's parameters with inputs=, or use gradtight.Updater"
+    yield Fault("warning", message, fix, locations, sources.count, opt, opt.params, first)
 
 
 def _severity(history: History, params: Iterable[Param]) -> Severity:

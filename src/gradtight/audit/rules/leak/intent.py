@@ -103,14 +103,32 @@ def _alongside(history: History, opt: Opt, foreign: LossHistory, own: LossHistor
 
 def _opposed(sources: StepSources, foreign: LossHistory, own: LossHistory) -> Stray | None:
     """Both losses feed both networks, and cancel in the first: nothing but the gradients tells."""
-    cosines = sources.cosines
-    if len(cosines) < _FEWEST_COSINES or fmean(cosines) > _OPPOSITE_COSINE or foreign.feeds != own.feeds:
+    if not _cancel(sources) or foreign.feeds != own.feeds:
         return None
     # The discriminator's loss is the one that runs it on real samples too. The two phases of a contrastive loss cancel
     # as well, but send all their samples through both networks.
     for generator, discriminator in (foreign.state(Wiring).on_both & own.order) - own.state(Wiring).on_both:
         if generator is sources.opt and discriminator in foreign.feeds:
             return Stray(discriminator, downstream=False)
+    return None
+
+
+def _cancel(sources: StepSources) -> bool:
+    return len(sources.cosines) >= _FEWEST_COSINES and fmean(sources.cosines) <= _OPPOSITE_COSINE
+
+
+def opponent(sources: StepSources, first: LossHistory, second: LossHistory) -> Opt | None:
+    """The discriminator of a relativistic GAN, if the step is its generator's and both step on both losses.
+
+    Each loss sets the scores of real samples against those of generated ones, so neither shows whose it is. That
+    they are two players' shows in that they cancel, or in that both are bare scores with no target.
+    """
+    one, two = first.state(Wiring), second.state(Wiring)
+    for generator, other in sorted(one.on_both & two.on_both, key=lambda pair: pair[1].number):
+        both_step = generator is sources.opt and {generator, other} <= first.feeds & second.feeds
+        one_forward = first.site in two.shares or second.site in one.shares
+        if both_step and (_cancel(sources) or (one_forward and other in one.scores & two.scores)):
+            return other
     return None
 
 

@@ -1,12 +1,14 @@
 """A backward's gradient is cleared before anything uses it."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, FaultLocation, listed, named, times
-from gradtight.audit.ledger.history import Discards, History, LossHistory
+from gradtight.audit.ledger.history import Discards, History, LossHistory, OptimizerHistory
 from gradtight.audit.record import Severity
 from gradtight.audit.rule import Rule
+from gradtight.probe.sites import Site
 
 # A single pass may be a trial before training, to check shapes or memory.
 _FEWEST_PASSES = 2
@@ -80,20 +82,31 @@ def _fault(history: History, loss: LossHistory, opt: Opt, severity: Severity) ->
         remark = "kept it out of the step"
     else:
         what = f"is cleared before {opt.name} can use it {times(discards.count, loss.count, 'backward passes')}"
-        fix, remark = _fix(loss, opt, discards), "threw it away"
+        fix, remark = _fix(loss, opt, discards, stats), "threw it away"
     locations = [
         FaultLocation(discards.site, "clear", remark),
         FaultLocation(loss.site, "backward", f"wrote into {named(params)}"),
-        FaultLocation(stats.site, "step", "went without it"),
+        FaultLocation(stats.site, "step", "went without it" + _cost(stats)),
     ]
     return Fault(severity, f"gradient from {loss.label} {what}", fix, locations, discards.count, opt, params, loss)
 
 
-def _fix(loss: LossHistory, opt: Opt, discards: Discards) -> str:
+def _cost(stats: OptimizerHistory) -> str:
+    return f", and had no gradient at all in {stats.empty} of {stats.steps} steps" if stats.empty else ""
+
+
+def _fix(loss: LossHistory, opt: Opt, discards: Discards, stats: OptimizerHistory) -> str:
     if loss.used[opt]:
         return f"clear the gradients only after {opt.name} steps, so that every backward of a window counts"
+    if stats.site and discards.site and _written_in_order(discards.site, stats.site, loss.site):
+        return f"move {opt.name}.step() from line {stats.site.line.number} to after line {loss.site.line.number}"
     if others := [
         other.name for other, also in loss.cleared.items() if other is not opt and also.site is discards.site
     ]:
         return f"between this backward and the step of {opt.name}, clear only {listed(others)}"
     return f"clear the gradients before the backward at line {loss.site.line.number}, not between it and the step"
+
+
+def _written_in_order(*sites: Site) -> bool:
+    """A loop has no first call, so which of them is out of place shows only in how they stand in the file."""
+    return all(a.line.file == b.line.file and a.line.number < b.line.number for a, b in pairwise(sites))

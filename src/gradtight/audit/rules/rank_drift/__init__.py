@@ -2,15 +2,24 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from typing import Any, NamedTuple
 
 from gradtight.audit.events import Opt
 from gradtight.audit.places import locate
 from gradtight.audit.record import Finding, Location
 from gradtight.audit.rule import ProcessState, Rule
-from gradtight.audit.rules.rank_drift.compare import Replica, compare
+from gradtight.audit.rules.rank_drift.compare import Replica, compare, one_for_each_wrapper
 from gradtight.probe.sites import Site
+
+
+@dataclass
+class Wrapping:
+    """One DistributedDataParallel, which the program may have let go of since. Its probe updates it."""
+
+    site: Site
+    ranks: list[int]
+    ran: bool = False
 
 
 class ReplicaFound(NamedTuple):
@@ -19,10 +28,11 @@ class ReplicaFound(NamedTuple):
     opt: Opt
     site: Site
     job: str
-    groups: list[list[int] | None]
-    """The ranks that a DistributedDataParallel keeps each parameter equal among."""
+    wrappings: list[Wrapping | None]
     constant: list[bool]
     """All its elements are equal, as a new bias's are."""
+    directions: list[list[float] | None]
+    """A few values of its first gradient, scaled to a norm of 1."""
 
 
 class ReplicaSample(NamedTuple):
@@ -48,18 +58,12 @@ class RankDrift(Rule):
 
     @staticmethod
     def findings(states: list[ProcessState]) -> Iterator[Finding]:
-        # A command may run several jobs on one port, one after the other.
-        runs: Counter[tuple[str, int]] = Counter()
-        groups: dict[object, list[Replica]] = defaultdict(list)
-        for rank, state in states:
-            job = state["job"]
-            runs[job, rank] += 1
-            for index, data in enumerate(state["replicas"]):
-                places = {key: data[key] and Location(**data[key]) for key in ("step", "backward")}
-                places["definitions"] = [place and Location(**place) for place in data["definitions"]]
-                groups[job, runs[job, rank], index].append(Replica(**{**data, **places, "rank": rank}))
-        for replicas in groups.values():
-            yield from compare(replicas)
+        for job in by_job(states):
+            optimizers: dict[int, list[Replica]] = defaultdict(list)
+            for rank, state in job:
+                for index, data in enumerate(state["replicas"]):
+                    optimizers[index].append(_from_json(data, rank))
+            yield from one_for_each_wrapper(found for replicas in optimizers.values() for found in compare(replicas))
 
     def _replica(self, found: ReplicaFound) -> Replica:
         opt, samples = found.opt, self._samples[found.opt]
@@ -71,8 +75,28 @@ class RankDrift(Rule):
             step=locate(found.site, "step", "steps on each rank"),
             backward=locate(losses[-1].site, "backward") if losses else None,
             definitions=[locate(p.made, "definition", "makes them") if p.made else None for p in opt.params],
-            groups=found.groups,
+            groups=[wrapping.ranks if wrapping else None for wrapping in found.wrappings],
+            idle_wrappers=[locate(w.site, "wrapper") if w and not w.ran else None for w in found.wrappings],
+            directions=found.directions,
             constant=found.constant,
             gradients={str(sample.step): sample.gradients for sample in samples},
             weights={str(sample.step): sample.weights for sample in samples},
         )
+
+
+def by_job(states: list[ProcessState]) -> list[list[ProcessState]]:
+    """The ranks of each job. A command may run several on one port, one after the other."""
+    runs: Counter[tuple[str, int]] = Counter()
+    jobs: dict[tuple[str, int], list[ProcessState]] = defaultdict(list)
+    for state in states:
+        job = state.data["job"]
+        runs[job, state.rank] += 1
+        jobs[job, runs[job, state.rank]].append(state)
+    return list(jobs.values())
+
+
+def _from_json(data: dict[str, Any], rank: int) -> Replica:
+    places = {key: data[key] and Location(**data[key]) for key in ("step", "backward")}
+    for key in ("definitions", "idle_wrappers"):
+        places[key] = [place and Location(**place) for place in data[key]]
+    return Replica(**{**data, **places, "rank": rank})

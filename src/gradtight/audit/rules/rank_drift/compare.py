@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,6 +14,8 @@ from gradtight.audit.record import Finding, Location, Severity
 _WEIGHT_TOLERANCE, _GRADIENT_TOLERANCE, _NEAR_ZERO = 1e-6, 1e-4, 1e-9
 # Weights may differ in one sample and be broadcast before the next.
 _FEWEST_SAMPLES = 2
+# Two multiples of one gradient, scaled to a norm of 1, are this close in 16 bits.
+_SAME_DIRECTION = 5e-3
 
 
 class _Cause(NamedTuple):
@@ -26,7 +28,19 @@ _BYPASSED = _Cause(
     "error",
     "left their gradients different, or they were changed afterwards",
     "call the DistributedDataParallel wrapper, not its .module, and run the last forward and backward "
-    "before each step outside no_sync; let all ranks edit, skip and step alike",
+    "before each step outside no_sync; move or convert the model before it is wrapped; "
+    "let all ranks edit, skip and step alike",
+)
+_NEVER_CALLED = _Cause(
+    "error",
+    "averages nothing",
+    "keep the DistributedDataParallel wrapper and run the forward through it, not through its .module or a method "
+    "of that; or all-reduce the gradients before the step",
+)
+_SCALED_APART = _Cause(
+    "error",
+    "gave the ranks gradients of one direction at first, as replicas have",
+    "clip and scale the gradients of replicated parameters alike on every rank, and give them one learning rate",
 )
 _OUTSIDE_WRAPPER = _Cause(
     "error",
@@ -57,6 +71,10 @@ class Replica:
     backward: Location | None
     definitions: list[Location | None]
     groups: list[list[int] | None]
+    """The ranks that a DistributedDataParallel keeps each parameter equal among."""
+    idle_wrappers: list[Location | None]
+    """Where that wrapper was made, if its forward never ran."""
+    directions: list[list[float] | None]
     constant: list[bool]
     gradients: dict[str, list[float | None]]
     weights: dict[str, list[float | None]]
@@ -70,6 +88,8 @@ class _Drift(NamedTuple):
     samples: int
     from_the_start: bool
     recovers: bool
+    aligned: bool
+    """Its first gradients had one direction."""
 
 
 def compare(replicas: list[Replica]) -> Iterator[Finding]:
@@ -88,7 +108,18 @@ def compare(replicas: list[Replica]) -> Iterator[Finding]:
     for cause, indices in causes.items():
         # Once some weights differ, so does what any backward computes from them.
         if cause is not _UNSURE or len(causes) == 1:
-            yield _finding(first, cause, indices, drifts[indices[0]])
+            yield _finding(first, cause, indices, drifts[indices[0]], len(replicas))
+
+
+def one_for_each_wrapper(findings: Iterable[Finding]) -> list[Finding]:
+    """A wrapper that is never called leaves all the optimizers inside it adrift."""
+    found: dict[object, Finding] = {}
+    for finding in findings:
+        place = finding.locations[0]
+        known = found.setdefault((place.file, place.line) if place.role == "wrapper" else id(finding), finding)
+        if known is not finding:
+            known.parameters = list(dict.fromkeys(known.parameters + finding.parameters))
+    return list(found.values())
 
 
 def _drift(first: Replica, second: Replica, index: int) -> _Drift | None:
@@ -104,7 +135,9 @@ def _drift(first: Replica, second: Replica, index: int) -> _Drift | None:
     # Averaging makes all weights agree at once; under Adam a single one can agree by accident.
     parted = weights.index(True)
     recovers = not all(weights[parted:]) and any(first.weights[s] == second.weights[s] for s in steps[parted:])
-    return _Drift(sum(gradients), sum(weights), len(steps), weights[0], recovers)
+    one, two = first.directions[index], second.directions[index]
+    aligned = bool(one and two and len(one) == len(two) and math.dist(one, two) < _SAME_DIRECTION)
+    return _Drift(sum(gradients), sum(weights), len(steps), weights[0], recovers, aligned)
 
 
 def _differ(first: float | None, second: float | None, tolerance: float) -> bool:
@@ -119,18 +152,27 @@ def _cause(replica: Replica, index: int, drift: _Drift, sharded: bool) -> _Cause
     if not drift.gradients:
         return _UNSURE if sharded and replica.constant[index] else _WEIGHTS_ALONE
     if replica.groups[index] is not None:
-        return _BYPASSED
+        return _NEVER_CALLED if replica.idle_wrappers[index] else _BYPASSED
+    if drift.aligned and not drift.from_the_start:
+        return _SCALED_APART
     if sharded:
         return _UNSURE
     return _OUTSIDE_WRAPPER if any(replica.groups) else _UNWRAPPED
 
 
-def _finding(replica: Replica, cause: _Cause, indices: list[int], drift: _Drift) -> Finding:
+def _finding(replica: Replica, cause: _Cause, indices: list[int], drift: _Drift, ranks: int) -> Finding:
     names = [replica.names[index] for index in indices]
     what = "step on different gradients for" if drift.gradients else "hold different weights for"
     count = drift.gradients or drift.weights
     backward = replica.backward and replace(replica.backward, note=cause.remark)
-    definition = None if cause is _BYPASSED else replica.definitions[indices[0]]
-    locations = [place for place in (backward, replica.step, definition) if place]
-    message = f"the ranks {what} {named(map(Param, names))} {times(count, drift.samples, 'sampled steps')}"
+    definition = None if cause in (_BYPASSED, _NEVER_CALLED) else replica.definitions[indices[0]]
+    step = replica.step
+    if cause in (_NEVER_CALLED, _OUTSIDE_WRAPPER, _UNWRAPPED):
+        step = replace(step, note=f"trains each rank's copy on 1/{ranks} of the data")
+    locations = [place for place in (backward, step, definition) if place]
+    message = f"the ranks {what} {named(map(Param, names))} "
+    if cause is _NEVER_CALLED and (wrapper := replica.idle_wrappers[indices[0]]):
+        locations.insert(0, replace(wrapper, note="wraps the model"))
+        message = f"the forward of a DistributedDataParallel never ran, so the ranks {what} the model inside it "
+    message += times(count, drift.samples, "sampled steps")
     return Finding("rank-drift", cause.severity, message, cause.fix, locations, count, replica.optimizer, names)

@@ -1,22 +1,26 @@
 """Fingerprints of a rank's gradients and weights, to be compared with other ranks'."""
 
 import os
-from weakref import WeakSet
+from typing import Any
+from weakref import WeakKeyDictionary
 
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtight._torch.unwrapping import is_shard
 from gradtight.audit.events import Opt
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import gradient_of
-from gradtight.audit.rules.rank_drift import ReplicaFound, ReplicaSample
-from gradtight.probe.values import extremes, fingerprint
+from gradtight.audit.rules.rank_drift import ReplicaFound, ReplicaSample, Wrapping
+from gradtight.probe.sites import call_site
+from gradtight.probe.values import extremes, fingerprints, sample
 
 # Ranks usually part at once. Later steps get four samples for each doubling of the run.
 _EVERY_STEP_UNTIL = 32
 # An inner loop may make an optimizer for each sample.
 _MOST_OPTIMIZERS = 64
+# Of a gradient's direction. Fewer different values agree by chance, as the two of a softmax's bias do.
+_DIRECTION_VALUES, _FEWEST_DIFFERENT = 8, 4
 _SHARDED = "the graph of sharded parameters, and so dead-term, stale-graph, stale-cast, rank-drift and some leaks"
 
 
@@ -27,8 +31,10 @@ class ReplicaProbe(Probe):
         super().__init__(observed)
         self._found: set[Opt] = set()
         self._sharded = False
-        self._wrappers: WeakSet[DistributedDataParallel] = WeakSet()
-        observed.hooks.around(DistributedDataParallel, "__init__", lambda ddp, *_, **__: self._wrappers.add(ddp))
+        self._wrapped: WeakKeyDictionary[nn.Module, tuple[Wrapping, set[str]]] = WeakKeyDictionary()
+        """By the module inside, which outlives a wrapper that is dropped; each with the names that it ignores."""
+        observed.hooks.around(DistributedDataParallel, "__init__", lambda ddp, *_, **__: ddp, self._note_wrapper)
+        observed.hooks.around(DistributedDataParallel, "forward", self._note_forward)
 
     def step_ready(self, step: LiveStep) -> None:
         opt = step.owner.opt
@@ -44,24 +50,44 @@ class ReplicaProbe(Probe):
                 return
             self._found.add(opt)
             job = f"{os.environ.get('MASTER_PORT')}/{distributed.get_world_size()}"
-            groups = self._groups()
+            wrapped = self._wrappings()
+            wrappings = [wrapped.get(id(tensor)) for tensor in tensors]
+            directions = [None if w else _direction(t) for t, w in zip(tensors, wrappings, strict=True)]
             constant = [tensor is None or len(set(extremes(tensor))) == 1 for tensor in tensors]
-            self.observed.emit(ReplicaFound(opt, step.call.site, job, [groups.get(id(t)) for t in tensors], constant))
+            self.observed.emit(ReplicaFound(opt, step.call.site, job, wrappings, constant, directions))
         gradients = [None if tensor is None else gradient_of(tensor) for tensor in tensors]
         self.observed.emit(ReplicaSample(opt, opt.steps, _fingerprints(gradients), _fingerprints(tensors)))
 
     def unchecked(self) -> list[str]:
         return [_SHARDED] if self._sharded else []
 
-    def _groups(self) -> dict[int, list[int]]:
-        """The ranks of each wrapped parameter, by its id."""
-        groups = {}
-        for wrapper in self._wrappers:
-            if hasattr(wrapper, "reducer"):  # its `__init__` has not failed
-                ranks = distributed.get_process_group_ranks(wrapper.process_group)
-                named = wrapper.module.named_parameters()
-                groups.update({id(p): ranks for name, p in named if name not in wrapper.parameters_to_ignore})
-        return groups
+    def _note_wrapper(self, wrapper: DistributedDataParallel, _: object, error: BaseException | None) -> None:
+        if error is None:
+            ranks = distributed.get_process_group_ranks(wrapper.process_group)
+            self._wrapped[wrapper.module] = Wrapping(call_site(), ranks), set(wrapper.parameters_to_ignore)
+
+    def _note_forward(self, wrapper: DistributedDataParallel, /, *_: Any, **__: Any) -> None:
+        if wrapper.module in self._wrapped:
+            self._wrapped[wrapper.module][0].ran = True
+
+    def _wrappings(self) -> dict[int, Wrapping]:
+        """Of each wrapped parameter, by its id."""
+        return {
+            id(parameter): wrapping
+            for module, (wrapping, ignored) in self._wrapped.items()
+            for name, parameter in module.named_parameters()
+            if name not in ignored
+        }
+
+
+def _direction(tensor: Tensor | None) -> list[float] | None:
+    gradient = None if tensor is None else gradient_of(tensor)
+    if gradient is None or (values := sample(gradient)) is None:
+        return None
+    values = values[:_DIRECTION_VALUES]
+    if len(values.abs().unique()) < _FEWEST_DIFFERENT or not values.isfinite().all():
+        return None
+    return list((values / values.norm()).tolist())
 
 
 def _is_sampled(step: int) -> bool:
@@ -72,4 +98,5 @@ def _is_sampled(step: int) -> bool:
 
 
 def _fingerprints(tensors: list[Tensor | None]) -> list[float | None]:
-    return [None if tensor is None else fingerprint(tensor) for tensor in tensors]
+    found = iter(fingerprints(tensor for tensor in tensors if tensor is not None))
+    return [None if tensor is None else next(found) for tensor in tensors]

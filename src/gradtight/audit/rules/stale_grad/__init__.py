@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, FaultLocation, named, times
-from gradtight.audit.ledger.history import OptimizerHistory, StepSources
+from gradtight.audit.ledger.history import History, LossHistory, Source, StepSources
 from gradtight.audit.rule import Rule
 
 # A run of no more steps has had one chance to reuse a gradient, so there once is the rule.
@@ -17,9 +17,9 @@ class StaleGrad(Rule):
         found: dict[Opt, list[StepSources]] = defaultdict(list)
         for sources in filter(_has_stale_gradient, self.history.step_sources.values()):
             found[sources.opt].append(sources)
-        for opt, cases in found.items():
+        for cases in found.values():
             commonest = max(cases, key=lambda sources: sources.count)
-            yield _fault(self.history.of(opt), commonest, sum(sources.count for sources in cases))
+            yield _fault(self.history, commonest, sum(sources.count for sources in cases))
 
     def explains(self, own: Fault, other: Fault) -> bool:
         return other.rule == "leak" and own.opt is other.opt and set(other.params) <= set(own.params)
@@ -33,8 +33,12 @@ def _has_stale_gradient(sources: StepSources) -> bool:
     return any(source not in sources.shares or max(sources.shares[source]) > 0 for source in stale)
 
 
-def _fault(stats: OptimizerHistory, sources: StepSources, count: int) -> Fault:
-    opt = sources.opt
+def _steps_on(history: History, opt: Opt, loss: LossHistory | None) -> list[StepSources]:
+    return [each for each in history.step_sources.values() if each.opt is opt and Source(loss, "fresh") in each.params]
+
+
+def _fault(history: History, sources: StepSources, count: int) -> Fault:
+    opt, stats = sources.opt, history.of(sources.opt)
     stale = [source for source in sources.params if source.state == "stale"]
     fresh = [source.loss for source in sources.params if source.state == "fresh" and source.loss]
     params = {param for source in stale for param in sources.params[source]}
@@ -42,8 +46,10 @@ def _fault(stats: OptimizerHistory, sources: StepSources, count: int) -> Fault:
     harm = f": {share:.0%} of this gradient, by norm, when last measured" if share and fresh else ""
     loss = min(fresh, key=lambda loss: (len(loss.feeds), loss.site.line.number), default=stale[0].loss)
     if fresh and loss:
-        accumulates = loss.count > stats.steps + 1
-        when = "after each step" if accumulates else f"before line {loss.site.line.number}"
+        # Clearing ahead of a backward that accumulates would throw the earlier microbatches away.
+        accumulates = loss.used[opt] > sum(each.count for each in _steps_on(history, opt, loss)) + 1
+        left_by = next(iter(_steps_on(history, opt, stale[0].loss)), sources).site.line.number
+        when = f"after each step at line {left_by}" if accumulates else f"before line {loss.site.line.number}"
         remark = f"adds to what is left in {named(params)}"
     else:
         when, remark = "after each step, or step only after a backward", "did not run again in between"

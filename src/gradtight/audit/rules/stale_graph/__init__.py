@@ -45,6 +45,17 @@ def _fault(loss: LossHistory, stale: StaleWeights, count: int) -> Fault:
     effect = "so torch stops the backward" if loss.failed else "and torch does not notice"
     message = f"{who} between the forward and the backward of {loss.label}, {effect} "
     message += times(count, loss.walked, "examined passes")
-    fix = f"run the backward at line {loss.site.line.number} before line {stale.changed.line.number}, "
-    fix += "or compute the loss after it; detach anything that is carried over from an earlier iteration"
-    return Fault("error", message, fix, locations, count, stale.by, stale.weights, loss)
+    return Fault("error", message, _fix(loss, stale), locations, count, stale.by, stale.weights, loss)
+
+
+def _fix(loss: LossHistory, stale: StaleWeights) -> str:
+    line, opt = stale.changed.line.number, stale.by
+    earlier = f"run the backward at line {loss.site.line.number} before line {line}"
+    if opt is None or loss.reached.issubset(opt.params):
+        return f"{earlier}, or compute the loss after it; detach anything carried over from an earlier iteration"
+    # The loss reaches another optimizer too. If it is that one's, an earlier backward would leak into this step.
+    if stale.affected.issubset(opt.params):
+        fix = f"compute {loss.label} from the detached output of {named(opt.params)}"
+    else:
+        fix = f"compute {loss.label} after line {line}, with a new forward of {named(opt.params)}"
+    return f"{fix}; only if {opt.name} is meant to train on that loss too, {earlier}"

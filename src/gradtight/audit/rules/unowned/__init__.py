@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gradtight.audit.events import Opt, Param
-from gradtight.audit.faults import Fault, FaultLocation, named
+from gradtight.audit.events import Forward, Opt, Param
+from gradtight.audit.faults import Fault, FaultLocation, named, times, weights_among
 from gradtight.audit.ledger.changes import GraphWalked
-from gradtight.audit.ledger.history import History, LossHistory, held_by
+from gradtight.audit.ledger.history import History, LossHistory, held_by, owners_of
 from gradtight.audit.record import Severity
 from gradtight.audit.rule import Rule
 
 # Fewer passes may be a trial before the optimizer is made.
 _FEWEST_PASSES = 3
+# A worker may fetch the weights of a shared model only every few steps.
+_FEWEST_COPY_STEPS = 8
 # A forward that makes parameters makes new ones without end.
 _MOST_KEPT = 8192
 
@@ -48,6 +50,12 @@ _UNTRAINED = _Reason(
 _DOUBTFUL = _Reason("note", "", "add it to an optimizer, or call requires_grad_(False) on it to save the work")
 
 
+class _Read:
+    """Of one optimizer, before its first step. A student is a copy of its teacher too, but it runs."""
+
+    by_a_forward = False
+
+
 @dataclass
 class _Roles:
     """What unowned parameters do in one loss, as in `GraphSummary`."""
@@ -56,8 +64,21 @@ class _Roles:
     measuring: set[Param] = field(default_factory=set)
 
 
+@dataclass
+class Copies:
+    """An event: an optimizer's tensors began as copies of the weights of a network that runs. Its probe updates it."""
+
+    opt: Opt
+    network: str
+    followed: bool = False
+    """The network's weights have changed since, as they do when master weights are copied back."""
+
+
 class Unowned(Rule):
     def start(self) -> None:
+        self._copies: list[Copies] = []
+        self.ledger.subscribe(Copies, self._note_copies)
+        self.ledger.subscribe(Forward, self._note_uses)
         self.ledger.subscribe(GraphWalked, _note_roles)
 
     def faults(self) -> Iterator[Fault]:
@@ -75,11 +96,24 @@ class Unowned(Rule):
                     found.setdefault((reason, opt), (loss, set()))[1].add(param)
         for (reason, opt), (loss, params) in found.items():
             yield _fault(history, reason, opt, loss, params)
+        for copies in self._copies:
+            stats = history.of(copies.opt)
+            if not copies.followed and stats.steps - stats.empty - stats.skipped >= _FEWEST_COPY_STEPS:
+                yield _steps_on_copies(history, copies)
 
     def explains(self, own: Fault, other: Fault) -> bool:
         if other.rule == "unreached":  # the optimizer still holds the parameters that these have replaced
             return own.opt is other.opt and not other.stops and other.locations[0].role == "definition"
         return other.rule == "clip" and set(other.params) <= set(own.params)
+
+    def _note_copies(self, copies: Copies) -> None:
+        if not self.history.of(copies.opt).state(_Read).by_a_forward:
+            self._copies = [*(known for known in self._copies if not known.followed), copies]
+
+    def _note_uses(self, forward: Forward) -> None:
+        for opt in owners_of(forward.used):
+            if not opt.steps:
+                self.history.of(opt).state(_Read).by_a_forward = True
 
 
 def _note_roles(event: GraphWalked) -> None:
@@ -141,12 +175,23 @@ def _reason(history: History, param: Param, opt: Opt, spare: list[Param]) -> _Re
     return _UNTRAINED if param.origin in ("fresh", "bare") and not left_out_on_purpose else _DOUBTFUL
 
 
+def _steps_on_copies(history: History, copies: Copies) -> Fault:
+    opt, stats = copies.opt, history.of(copies.opt)
+    locations = [
+        FaultLocation(opt.made, "definition", f"gives {opt.name} the copies"),
+        FaultLocation(stats.site, "step", f"moves them, and leaves the {copies.network} as it was at the first step"),
+    ]
+    message = f"{opt.name} steps on copies of the weights, which no forward reads {times(stats.steps, stats.steps)}"
+    fix = f"give {opt.name} the network's own parameters, or copy its tensors back into them after each step"
+    return Fault("error" if history.complete else "warning", message, fix, locations, stats.steps, opt, opt.params)
+
+
 def _fault(history: History, reason: _Reason, opt: Opt, loss: LossHistory, params: set[Param]) -> Fault:
     locations = [
         FaultLocation(min(params, key=lambda param: param.number).made, "definition", reason.remark),
         FaultLocation(opt.made, "optimizer", f"makes {opt.name} without it"),
         FaultLocation(loss.site, "backward", "computes its gradient"),
-        FaultLocation(history.of(opt).site, "step", "leaves it as it is"),
+        FaultLocation(history.of(opt).site, "step", f"leaves {weights_among(params, opt.params)} as they are"),
     ]
     message = f"{loss.label} gives gradient to {named(params)}, which no optimizer has"
     return Fault(reason.severity, message, reason.fix, locations, loss.count, opt, params, loss)

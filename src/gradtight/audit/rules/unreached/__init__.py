@@ -1,13 +1,14 @@
 """An optimizer steps while its trainable parameters get no gradient."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from gradtight.audit import stops
-from gradtight.audit.events import Forward, Opt, Param, StopGradient
-from gradtight.audit.faults import Fault, FaultLocation, named, times
+from gradtight.audit.events import Forward, Opt, OptimizerStep, Param, Params, StopGradient
+from gradtight.audit.faults import Fault, FaultLocation, named, times, weights_among
 from gradtight.audit.ledger.changes import Forgotten, GraphWalked
 from gradtight.audit.ledger.history import History, LossHistory, OptimizerHistory
 from gradtight.audit.ledger.ledger import add_stops
@@ -46,11 +47,33 @@ class _Derivatives:
     not_flat: set[Param] = field(default_factory=set)
 
 
+class Groups(NamedTuple):
+    """An event: the groups that have a learning rate, of an optimizer that has several."""
+
+    opt: Opt
+    groups: list[Params]
+
+
+@dataclass
+class _Intent:
+    """Of one optimizer: the signs that it is meant to train some of its parameters in particular."""
+
+    groups: list[Params] = field(default_factory=list)
+    trainable_at_first: Params | None = None
+
+    def singles_out(self, params: set[Param]) -> bool:
+        """They have groups of their own, or have been thawed since its first step."""
+        thawed = self.trainable_at_first is not None and params.isdisjoint(self.trainable_at_first)
+        return thawed or params == set().union(*(group for group in self.groups if group <= params))
+
+
 class Unreached(Rule):
     def start(self) -> None:
         self._uses: dict[object, _Use] = {}
         self.ledger.subscribe(Forward, self._note_uses)
         self.ledger.subscribe(GraphWalked, _note_derivatives)
+        self.ledger.subscribe(Groups, self._note_groups)
+        self.ledger.subscribe(OptimizerStep, self._note_step)
         self.ledger.subscribe(Forgotten, self._forget)
 
     def faults(self) -> Iterator[Fault]:
@@ -64,7 +87,7 @@ class Unreached(Rule):
                 if severity != "note" or cause.stop or params.isdisjoint(trained):
                     yield self._fault(opt, cause, params, losses[0] if losses else None, severity)
             yield from _always_zero(opt, stats, losses)
-            if losses and not stats.trainable and _steps_in_vain(stats):
+            if losses and not stats.trainable and (_steps_in_vain(stats) or _joins_frozen(self.history, stats)):
                 yield _all_frozen(opt, stats, losses[0])
 
     def explains(self, own: Fault, other: Fault) -> bool:
@@ -78,6 +101,14 @@ class Unreached(Rule):
                 known = self._uses.get(param)
                 self._uses[param] = _Use(site, param in event.returned or (known is not None and known.returned))
 
+    def _note_groups(self, event: Groups) -> None:
+        self.history.of(event.opt).state(_Intent).groups = event.groups
+
+    def _note_step(self, step: OptimizerStep) -> None:
+        stats = self.history.of(step.opt)
+        if stats.steps == 1:
+            stats.state(_Intent).trainable_at_first = step.trainable
+
     def _forget(self, event: Forgotten) -> None:
         self._uses.pop(event.thing, None)
 
@@ -90,14 +121,20 @@ class Unreached(Rule):
         if cause.kind == "unused" or params <= stats.trained:
             return "note"
         if cause.stop:
-            held_still = all(param.evaluating or param.origin == "given" for param in params)
-            return "note" if held_still and cause.stop.how in _DELIBERATE_STOPS else "error"
+            return self._severity_behind(cause.stop, stats, params)
         uses = [self._uses[param] for param in params if param in self._uses]
         if all(use.site.in_library for use in uses):  # a library's model computes outputs that few callers want
             return "note"
         # The last block of a stack often has an output that only the blocks before it need.
         trained_at = {self._uses[param].site for param in stats.trained if param in self._uses}
         return "note" if all(use.site in trained_at and not use.returned for use in uses) else "warning"
+
+    def _severity_behind(self, stop: StopGradient, stats: OptimizerHistory, params: set[Param]) -> Severity:
+        if stop.how not in _DELIBERATE_STOPS or not all(p.evaluating or p.origin == "given" for p in params):
+            return "error"
+        # It looks like a teacher or a fixed backbone, but nobody gives one of those a rate of its own.
+        wanted = stats.state(_Intent).singles_out(params) and not any(param.evaluating for param in params)
+        return "warning" if wanted and self.history.complete else "note"
 
     def _fault(
         self, opt: Opt, cause: _Cause, params: set[Param], loss: LossHistory | None, severity: Severity
@@ -118,7 +155,7 @@ class Unreached(Rule):
         locations = [
             first,
             FaultLocation(loss.site if loss else None, "backward", "does not reach them"),
-            FaultLocation(stats.site, "step"),
+            FaultLocation(stats.site, "step", f"leaves {weights_among(params, opt.params)} as they are"),
             FaultLocation(ran_at if cause.stop else None, "forward", f"runs {named(params)}"),
         ]
         message = f"{opt.name} steps, but no gradient reaches {named(params)} {times(count, stats.steps)}"
@@ -175,6 +212,15 @@ def _steps_in_vain(stats: OptimizerHistory) -> bool:
     return stats.empty_in_a_row >= _EMPTY_STEPS and loss is not None and not (loss.used or loss.used_by_hand)
 
 
+def _joins_frozen(history: History, stats: OptimizerHistory) -> bool:
+    """It began to step at a later stage than the others, as when a warm-up ends, and has never had a gradient.
+
+    One that steps on frozen parameters from the start is only waiting for them to thaw.
+    """
+    period = (stats.last_step - stats.first_step) / (stats.steps - 1)
+    return history.complete and stats.empty == stats.steps >= _EMPTY_STEPS and stats.first_step > math.ceil(period)
+
+
 def _always_zero(opt: Opt, stats: OptimizerHistory, losses: list[LossHistory]) -> Iterator[Fault]:
     """The gradient is there, but every way to it leads through an operation such as `round`."""
     done = {param for loss in losses for param in loss.state(_Derivatives).not_flat}
@@ -194,10 +240,18 @@ def _always_zero(opt: Opt, stats: OptimizerHistory, losses: list[LossHistory]) -
 def _all_frozen(opt: Opt, stats: OptimizerHistory, loss: LossHistory) -> Fault:
     locations = [
         FaultLocation(stats.site, "step", "has nothing to step on"),
-        FaultLocation(loss.site, "backward", "serves no other optimizer either"),
+        FaultLocation(loss.site, "backward", "does not reach them"),
     ]
     if stop := loss.stop_before(opt):
         locations.append(stops.location(stop))
-    message = f"{opt.name} steps, but all its parameters are frozen {times(stats.empty_in_a_row, stats.steps)}"
-    fix = f"call requires_grad_(True) on {named(opt.params)} before {loss.label} is computed"
-    return Fault("error", message, fix, locations, stats.empty_in_a_row, opt, opt.params, loss)
+    if opt.params:
+        what = "all its parameters are frozen"
+        fix = f"call requires_grad_(True) on {named(opt.params)} before {loss.label} is computed, "
+        fix += "or undo what froze them, as with Lightning's untoggle_optimizer"
+    else:
+        what = "it has no parameters"
+        fix = f"call requires_grad_(True) on what is meant to train before {opt.name} is made from it"
+        locations.append(FaultLocation(opt.made, "definition", "is given only empty groups"))
+    message = f"{opt.name} steps, but {what} {times(stats.empty_in_a_row, stats.steps)}"
+    severity: Severity = "error" if _steps_in_vain(stats) else "warning"
+    return Fault(severity, message, fix, locations, stats.empty_in_a_row, opt, opt.params, loss)
