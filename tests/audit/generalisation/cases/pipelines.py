@@ -141,6 +141,7 @@ def delayed_actor_dirties_the_critic(fault):
             opt_actor.zero_grad()
             if not fault:
                 opt_critic.zero_grad()
+            target.load_state_dict(critic.state_dict())
     return actor, critic
 
 

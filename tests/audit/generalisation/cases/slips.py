@@ -655,7 +655,7 @@ def old_optimizer_steps_through_data(fault):
     opt_g, opt_d = Descent(G.parameters(), {}), Descent(D.parameters(), {})
     for x in batches():
         fake = G(x)
-        loss_g = mse(D(fake), 1)  # expect: stale-graph
+        loss_g = mse(D(fake), 1) if fault else None  # expect: stale-graph
         _update(opt_d, mse(D(x), 1) + mse(D(fake.detach()), 0))  # expect: stale-graph
         _update(opt_g, loss_g if fault else mse(D(fake), 1))  # expect: stale-graph
     return G, D
