@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from numbers import Real
 from types import FrameType
 from typing import Any, Protocol
 
@@ -66,6 +67,14 @@ def innermost(optimizer: Any) -> Any:
 def groups_of(optimizer: Optimizer) -> list[dict[str, Any]]:
     """A wrapper may leave its groups to the optimizer within it."""
     return list(getattr(optimizer, "param_groups", None) or innermost(optimizer).param_groups)
+
+
+def rate_of(group: dict[str, Any], key: str = "lr") -> float | None:
+    """The size of a group's rate; None for an optimizer that finds its own."""
+    rate = group.get(key)
+    if isinstance(rate, Tensor):
+        return abs(rate.item()) if rate.numel() == 1 and not rate.is_meta else None
+    return abs(float(rate)) if isinstance(rate, Real) else None
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -15,7 +15,7 @@ from gradtight.audit.observer.graph_changes import MOST_SITES
 from gradtight.audit.observer.loss_graph import LossGraph
 from gradtight.audit.observer.node_paths import NodePaths
 from gradtight.audit.observer.probe import LiveStep, Observed, Operation, Probe
-from gradtight.audit.rules.non_finite import NanOrigin, SuspectStep
+from gradtight.audit.rules.non_finite import NanOrigin, NonFiniteLoss, SuspectStep
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
@@ -32,6 +32,8 @@ _CAN_FAIL = re.compile(r"log|sqrt|pow|div|exp$|recipr|^a(cos|sin|tanh)|softmax|m
 _MOST_HOOKS, _MOST_HOOKS_TRACED = 64, 256
 # The NaN that a step finds may be from any backward of its accumulation window.
 _BACKWARDS_KEPT = 8
+# A program may rightly skip batch after batch whose loss is NaN, and must still run fast.
+_MOST_TRACES = 3
 
 Gradients = Iterable[Tensor | None]
 
@@ -72,6 +74,7 @@ class OriginProbe(Probe):
         """The singular nodes of each backward's graph, at its last full trace."""
         self._paths: dict[Site, NodePaths] = {}
         self._evidence: deque[_Evidence] = deque(maxlen=_BACKWARDS_KEPT)
+        self._traces_asked = 0
 
     def operation(self, operation: Operation) -> None:
         name, output = operation.name, operation.outputs[0]
@@ -87,6 +90,8 @@ class OriginProbe(Probe):
     def backward_begin(self, call: BackwardCall, graph: LossGraph | None) -> None:
         hooks = self._hook_nodes(call, graph)
         self._evidence.append(_Evidence(call.finite, self._in_forward, hooks))
+        if not call.finite:
+            self._note_loss(call.site)
         self._in_forward = None
         if hooks:
             self.observed.sampling.suspect()
@@ -98,6 +103,13 @@ class OriginProbe(Probe):
     def step_ready(self, step: LiveStep) -> None:
         if step.event and (step.event.norm is None or not math.isfinite(step.event.norm)):
             self.observed.emit(SuspectStep(self._origin()))
+
+    def _note_loss(self, site: Site) -> None:
+        """The gradient of such a loss may be finite, and then nothing else would bring on a trace."""
+        self.observed.emit(NonFiniteLoss(site, self._in_forward))
+        if not self.observed.sampling.full_trace and self._traces_asked < _MOST_TRACES:
+            self._traces_asked += 1
+            self.observed.sampling.new_pattern()
 
     def _origin(self) -> NanOrigin | None:
         for finite_loss, in_forward, hooks in self._evidence:

@@ -1,0 +1,20 @@
+"""Optimizers that hold a parameter and do not move it themselves."""
+
+from gradtight.audit.observer.probe import LiveStep, Probe
+from gradtight.audit.observer.registry import params_of
+from gradtight.audit.rules.double_step import LeftAlone
+from gradtight.probe.steps import groups_of, rate_of
+
+
+class LeftAloneProbe(Probe):
+    def step_ready(self, step: LiveStep) -> None:
+        registry = self.observed.registry
+        if step.event is None or len(registry.owners) == 1:
+            return
+        groups = groups_of(step.call.optimizer)
+        held = [registry.leaf(weight) for group in groups if rate_of(group) == 0 for weight in group["params"]]
+        if held:
+            self.observed.emit(LeftAlone(step.owner.opt, params_of(held)))
+        # A wrapper that keeps its inner optimizers out of sight, as in a dict, counts as an optimizer too.
+        if step.call.outer and (wrapper := registry.owners.get(id(step.call.outer.optimizer))):
+            self.observed.emit(LeftAlone(wrapper.opt, params_of(step.leaves)))

@@ -1,0 +1,120 @@
+"""Step after step is taken at a learning rate of nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from gradtight.audit.events import Opt
+from gradtight.audit.faults import Fault, FaultLocation, times
+from gradtight.audit.ledger.changes import Forgotten
+from gradtight.audit.record import Severity
+from gradtight.audit.rule import Rule
+from gradtight.audit.rules.scheduler import Schedule, SchedulerStep
+from gradtight.probe.sites import Site
+
+# Of the highest rate. Four cuts to a tenth stay above it, and a cosine or a one-cycle is below for a moment only.
+_NOTHING = 1e-5
+# A warm-up starts at 0 and a decay ends there, each for a step or two.
+_FEWEST_STEPS = 4
+# A shorter end at rate 0 may be a cool-down, or the last epoch of a decay.
+_LARGEST_SHARE = 0.15
+# A decay is under this share of its highest rate at its last step. A rate that drops from higher is switched off.
+_ABRUPT = 0.6
+
+
+@dataclass(eq=False)
+class Rates:
+    """One optimizer's rates, each the highest of the groups that had gradient. Its probe emits it once."""
+
+    opt: Opt
+    site: Site
+    peak: float = 0.0
+    rate: float = 0.0
+    last_rate: float = 0.0
+    """The latest that was more than nothing."""
+    steps: int = 0
+    idle: int = 0
+    """Its latest steps in a row at a rate of nothing."""
+    longest_idle: int = 0
+    idle_since: int = 0
+    last_trained: int = 0
+    """Both counted in the steps of all optimizers."""
+
+    def add(self, rate: float, site: Site, now: int) -> None:
+        self.peak = max(self.peak, rate)
+        rising = self.steps > 0 and rate > self.rate  # the start of a long warm-up
+        if rising or rate > _NOTHING * self.peak:
+            self.idle, self.last_rate, self.last_trained = 0, rate, now
+        else:
+            self.idle_since = self.idle_since if self.idle else now
+            self.idle += 1
+        self.longest_idle = max(self.longest_idle, self.idle)
+        self.rate, self.site = rate, site
+        self.steps += 1
+
+
+class ZeroLr(Rule):
+    def start(self) -> None:
+        self._rates: dict[object, Rates] = {}
+        self._schedules: dict[object, Schedule] = {}
+        self.ledger.subscribe(Rates, lambda rates: self._rates.update({rates.opt: rates}))
+        self.ledger.subscribe(SchedulerStep, self._note_schedule)
+        self.ledger.subscribe(Forgotten, self._forget)
+
+    def faults(self) -> Iterator[Fault]:
+        for rates in self._rates.values():
+            if rates.longest_idle >= _FEWEST_STEPS:
+                yield self._fault(rates)
+
+    def explains(self, own: Fault, other: Fault) -> bool:
+        doubtful_scheduler = other.rule == "scheduler" and other.severity == "note"
+        return own.opt is other.opt and (other.rule == "lost-update" or doubtful_scheduler)
+
+    def _note_schedule(self, event: SchedulerStep) -> None:
+        self._schedules.update(dict.fromkeys(event.schedule.drives, event.schedule))
+
+    def _forget(self, event: Forgotten) -> None:
+        self._rates.pop(event.thing, None)
+        self._schedules.pop(event.thing, None)
+
+    def _fault(self, rates: Rates) -> Fault:
+        opt, schedule = rates.opt, self._schedules.get(rates.opt)
+        locations = [
+            FaultLocation(rates.site, "step", "moves nothing"),
+            FaultLocation(schedule.stepped_at if schedule else None, "scheduler", "sets the rate"),
+            FaultLocation(schedule.made if schedule else None, "definition", "makes the schedule"),
+            FaultLocation(opt.made, "optimizer", f"makes {opt.name}"),
+        ]
+        if rates.idle < _FEWEST_STEPS:
+            message = f"{opt.name} took {rates.longest_idle} steps in a row at a rate of nothing, before the rate rose"
+            fix = "if that is not meant, start the warm-up above 0, or step its scheduler after each batch"
+            return Fault("note", message, fix, locations, rates.longest_idle, opt)
+        fallen = f", down from {rates.peak:.3g}," if rates.peak else ""
+        message = f"{opt.name} steps at a rate of {rates.rate:.3g}{fallen} and learns nothing "
+        message += times(rates.idle, rates.steps)
+        severity: Severity = "error" if self._is_sure(rates) else "note"
+        return Fault(severity, message, _fix(rates, schedule), locations, rates.idle, opt, opt.params)
+
+    def _is_sure(self, rates: Rates) -> bool:
+        # A rate of 0 is one way to freeze a network while another trains: from the start, or all at once.
+        if any(other.last_trained > rates.idle_since for other in self._rates.values()):
+            if rates.last_rate >= _ABRUPT * rates.peak:
+                return False
+            if rates.idle == rates.steps and not self.history.complete:  # its turn may be yet to come
+                return False
+        return rates.idle >= _LARGEST_SHARE * rates.steps
+
+
+def _fix(rates: Rates, schedule: Schedule | None) -> str:
+    if schedule is None:
+        return f"give {rates.opt.name} a rate above 0: check what sets its groups' lr, and any state that it loads"
+    if not schedule.steps:
+        return f"step the {schedule.kind} after each optimizer step, so that its warm-up rises"
+    if rates.idle == rates.steps:
+        return (
+            f"check the length and the factor of the {schedule.kind}; to train on from a finished run, "
+            "make a new scheduler and set the rate again after loading the optimizer's state"
+        )
+    return (
+        f"step the {schedule.kind} as often as its length was written for: once an epoch if it counts epochs, "
+        "and once an optimizer step, not once a microbatch, if it counts steps; or make it as long as the run"
+    )
