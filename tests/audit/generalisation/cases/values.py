@@ -107,7 +107,7 @@ def adam_in_float16_after_a_warm_up(fault):
 
 def sign_descent_of_ones_own_in_bfloat16(fault):
     net = _normed().to(torch.bfloat16 if fault else torch.float32)
-    opt = _Own(net, 3e-4, lambda weight, _, rate: weight.sub_(rate * weight.grad.sign()))  # expect: lost-update
+    opt = _Own(net, 1e-4, lambda weight, _, rate: weight.sub_(rate * weight.grad.sign()))  # expect: lost-update
     return _train(net, opt, 20)
 
 

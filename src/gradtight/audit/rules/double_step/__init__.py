@@ -75,7 +75,9 @@ class DoubleStep(Rule):
         message = f"{first.name} and {second.name} both step {names} on one gradient, so their rates add up "
         message += times(repeats.count, stats.steps)
         fix = f"leave {names} out of one of the two; or give each optimizer its own zero_grad, backward and step"
-        return Fault("warning", message, fix, locations, repeats.count, second, repeats.params)
+        # Two kinds over just the same parameters make up one method, as Adam and a separate weight decay do.
+        combined = first.kind != second.kind and set(first.params) == set(second.params)
+        return Fault("note" if combined else "warning", message, fix, locations, repeats.count, second, repeats.params)
 
 
 def _listed_twice(opt: Opt, stats: OptimizerHistory, params: list[Param]) -> Fault:

@@ -39,6 +39,8 @@ class Moves:
     """Of torch's optimizers: the size of the steps, up to a factor, and the part that left its weight as it was."""
     standing: int = 0
     """Of other optimizers: the latest steps in a row that moved nothing."""
+    longest_pause: int = 0
+    """The longest such run that has ended."""
     due: float = 0.0
     """How many values those steps should have moved."""
     share: float = 1.0
@@ -62,8 +64,6 @@ class Updates:
     """Then it steps each time, and carries nothing over."""
     moves: dict[Param, Moves] = field(default_factory=dict)
     warming_up: bool = False
-    longest_pause: int = 0
-    """The most steps that a tensor stood still for, and then moved."""
     moved: float = 0.0
     pushed: float = 0.0
     """How far the sampled values have moved, and how far SGD would have moved them."""
@@ -132,8 +132,13 @@ def _lost_share(moves: dict[Param, Moves]) -> float:
 
 def _standing_still(updates: Updates) -> Fault | None:
     # An optimizer that gathers gradient, or takes its layers by turns, pauses for about as long each time.
-    pause = max(_LONGEST_PAUSE, 2 * updates.longest_pause)
-    standing = {param: each for param, each in updates.moves.items() if each.standing > pause}
+    # In 16 bits any tensor pauses at random, which says nothing of the others.
+    pause = max((each.longest_pause for each in updates.moves.values() if each.dtype not in _HALF), default=0)
+    standing = {
+        param: each
+        for param, each in updates.moves.items()
+        if each.standing > max(_LONGEST_PAUSE, 2 * pause, 2 * each.longest_pause)
+    }
     whole = len(standing) == len(updates.moves)
     if not whole:
         # Norm gains start all equal, and are the first that 16 bits cannot move.

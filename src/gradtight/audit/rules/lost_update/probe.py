@@ -131,7 +131,7 @@ def _note_standing(before: _Before, after: Tensor, optimizer: Optimizer, updates
     coarse = spacing > _COARSE * rate
     judged = coarse if weight.dtype in _HALF and coarse.double().mean() >= 1 / 2 else torch.ones_like(coarse)
     if not still[judged].all() or (weight.dtype in _HALF and _keeps_remainder(optimizer, weight)):
-        updates.longest_pause = max(updates.longest_pause, moves.standing)
+        moves.longest_pause = max(moves.longest_pause, moves.standing)
         moves.standing, moves.due = 0, 0.0
         return
     # The step is taken to be SGD's, times what the other values show, and never more than Adam's.

@@ -27,6 +27,7 @@ class Cause(IntEnum):
     NO_LABELS = auto()
     SATURATED = auto()
     WEIGHTED = auto()
+    HINGE = auto()
     OTHER = auto()
 
 
@@ -36,6 +37,7 @@ _FIXES = {
     Cause.NO_LABELS: "every label is ignored: check the mask, the ignore_index and any truncation",
     Cause.SATURATED: "all its inputs are where it is flat: check the initialisation, its bounds and the rate",
     Cause.WEIGHTED: "it is multiplied by 0: check that weight, and whatever is to raise it",
+    Cause.HINGE: "every sample is beyond its margin or bound: if the task is not yet learnt, check that and its sign",
     Cause.OTHER: "check the masks, weights and inputs of that operation for zeros",
 }
 _UNKNOWN_FIX = "the backward gives gradient: check the hooks, clips and edits that come between it and the step"
@@ -114,13 +116,13 @@ class ZeroGradient(Rule):
         elif not zeros.is_for_good(count):
             return None
         elif count == zeros.steps:
-            # An adversary's loss is often weighted by 0 until its turn comes, while another network trains.
+            # While another network trains, an adversary's loss may be weighted by 0 until its turn, or be met.
             others_train = any(other.empty < other.steps for other in self._zeros.values())
-            sure = not (others_train and cause is Cause.WEIGHTED)
+            sure = not (others_train and cause in (Cause.WEIGHTED, Cause.HINGE))
         else:
             # A hinge that is met, or rewards that are all alike, leave a loss of 0. So does a weight that has run down.
             arrived = zeros.loss_is_zero and cause is not Cause.NO_LABELS
-            sure = cause not in (None, Cause.WEIGHTED) and not arrived
+            sure = cause not in (None, Cause.WEIGHTED, Cause.HINGE) and not arrived
         message = f"the gradient of {zeros.opt.name} is exactly zero, so it learns nothing "
         return _fault(zeros, "error" if sure else "note", message, count, zeros.opt.params)
 
@@ -133,7 +135,8 @@ def _layers(zeros: Zeros) -> Fault | None:
     count = max(zeros.runs[param] for param in params)
     # An expert that is never chosen, or attention over one key, is correct and has no gradient either.
     # So is a head whose task has had its turn.
-    doubtful = zeros.cut.cause is Cause.OTHER or (zeros.cut.cause is Cause.NO_LABELS and count < zeros.steps)
+    cause = zeros.cut.cause
+    doubtful = cause in (Cause.HINGE, Cause.OTHER) or (cause is Cause.NO_LABELS and count < zeros.steps)
     message = f"the gradient of {named(params)} is exactly zero, so {zeros.opt.name} does not train them "
     return _fault(zeros, "note" if doubtful else "warning", message, count, params)
 

@@ -61,14 +61,14 @@ class CutFinder:
             return Cause.UNDERFLOW
         if name in _PRODUCTS and _PRODUCTS[name] <= zeros.keys():
             return Cause.ZERO_FACTORS
-        if name.startswith(_SATURATING) and self._follows_weights(node):
-            return Cause.SATURATED
+        if name.startswith(_SATURATING):
+            return Cause.SATURATED if self._follows_weights(node) else Cause.HINGE
         return Cause.OTHER
 
     def _follows_weights(self, node: Node) -> bool:
         """An activation does. A hinge or a floor on a loss, which is rightly flat once it is met, does not."""
         inputs = nodes_through(self._graph.edges[node], lambda each: operation(each).startswith(_PICKS))
-        return any(is_layer(each) or "Norm" in operation(each) or each in self._graph.weights for each in inputs)
+        return any(is_layer(each) or each in self._graph.weights for each in inputs)
 
 
 def _is_weighting(node: Node) -> bool:
