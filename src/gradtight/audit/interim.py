@@ -16,6 +16,7 @@ _REGULAR = 16
 # gradient that may come after a warm-up, and so wait for the end.
 _SURE_AFTER = {
     ("non-finite", "error"): 1,
+    ("double-step", "error"): 1,
     **{(rule, "error"): _REPEATED for rule in ("leak", "stale-grad", "loss-scale", "stale-graph", "stale-cast")},
     **{(rule, "error"): _REPEATED for rule in ("broadcast", "double-activation")},
     **{(rule, "error"): _REGULAR for rule in ("lost-grad", "clip")},

@@ -16,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from gradtight._torch.compiler import uncompiled
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site, frames
+from gradtight.probe.values import is_on_host
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # This search runs at each step, and an attribute may be a long list of something else.
@@ -75,6 +76,11 @@ def rate_of(group: dict[str, Any], key: str = "lr") -> float | None:
     if isinstance(rate, Tensor):
         return abs(rate.item()) if rate.numel() == 1 and not rate.is_meta else None
     return abs(float(rate)) if isinstance(rate, Real) else None
+
+
+def rates_are_on_host(groups: list[dict[str, Any]]) -> bool:
+    """To read any other is to wait for its device."""
+    return all(is_on_host(rate) for group in groups if isinstance(rate := group.get("lr"), Tensor))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -136,13 +136,17 @@ def sample(tensor: Tensor) -> Any:
 
 def samples(tensors: list[Tensor]) -> list[Tensor]:
     """The `sample` of each of these strided tensors, with one wait for the device."""
-    if not tensors:
-        return []
     flats = [dense(tensor).reshape(-1) for tensor in tensors]
+    return [part * math.sqrt(flat.numel() / part.numel()) for flat, part in zip(flats, picks(flats), strict=True)]
+
+
+def picks(flats: list[Tensor]) -> list[Tensor]:
+    """Exact copies of evenly spaced values of these vectors, on the CPU."""
+    if not flats:
+        return []
     # An odd stride does not fall in step with the usual power-of-two widths.
     picked = [flat[:: flat.numel() // _SAMPLES | 1].to(flats[0].device) for flat in flats]
-    parts = torch.cat(picked).cpu().double().split_with_sizes([part.numel() for part in picked])
-    return [part * math.sqrt(flat.numel() / part.numel()) for flat, part in zip(flats, parts, strict=True)]
+    return list(torch.cat(picked).cpu().double().split_with_sizes([part.numel() for part in picked]))
 
 
 def looks_designed(weight: nn.Parameter) -> bool:

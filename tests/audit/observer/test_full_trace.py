@@ -95,7 +95,7 @@ def test_an_edit_between_the_forward_and_the_backward(edit, rules):
 def test_a_penalty_on_a_scaled_gradient(divided, rules):
     with gt.audit() as report:
         net, scaler = nn.Linear(2, 1), torch.amp.GradScaler("cpu", init_scale=1024.0)
-        optimizer = torch.optim.SGD(net.parameters(), lr=1e-9)
+        optimizer = torch.optim.SGD(net.parameters(), lr=1e-2 if divided else 1e-9)
         for _ in range(6):
             x = torch.randn(4, 2, requires_grad=True)
             task = net(x).square().mean()

@@ -85,7 +85,7 @@ def test_a_gradient_of_zero_has_not_been_cleared():
             optimizer.zero_grad()
             (0 * net(torch.randn(4, 3)).sum()).backward()
             optimizer.step()
-    assert report.findings == []
+    assert [finding.rule for finding in report.findings] == ["zero-gradient"]
 
 
 def test_clamping_by_hand_is_a_clip_and_hides_nothing():

@@ -49,7 +49,7 @@ def transformer_teacher():
 
 def unusual_tensors():
     net = nn.ParameterDict(
-        {"complex": torch.randn(3, dtype=torch.cfloat), "empty": torch.zeros(0), "brief": torch.ones(2).bfloat16()}
+        {"complex": torch.randn(3, dtype=torch.cfloat), "empty": torch.zeros(0), "brief": torch.zeros(2).bfloat16()}
     )
     return fit(net, lambda net: net["complex"].abs().sum() + net["empty"].sum() + net["brief"].sum())
 

@@ -3,7 +3,7 @@
 from gradtight.audit.observer.probe import LiveStep, Probe
 from gradtight.audit.observer.registry import params_of
 from gradtight.audit.rules.double_step import LeftAlone
-from gradtight.probe.steps import groups_of, rate_of
+from gradtight.probe.steps import groups_of, rate_of, rates_are_on_host
 
 
 class LeftAloneProbe(Probe):
@@ -12,6 +12,8 @@ class LeftAloneProbe(Probe):
         if step.event is None or len(registry.owners) == 1:
             return
         groups = groups_of(step.call.optimizer)
+        if not (step.event.traced or rates_are_on_host(groups)):
+            groups = []
         held = [registry.leaf(weight) for group in groups if rate_of(group) == 0 for weight in group["params"]]
         if held:
             self.observed.emit(LeftAlone(step.owner.opt, params_of(held)))

@@ -16,11 +16,11 @@ from gradtight.audit.observer.probe import Observed, Probe
 from gradtight.audit.rules.loss_scale import HalfBackward
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site
-from gradtight.probe.values import dense
+from gradtight.probe.values import dense, picks
 
 # Twice the smallest float16. Values up to it have one bit or two, and their smaller neighbours have become 0.
 _LAST_BITS = 2.0**-23
-_MOST_LAYERS, _MOST_VALUES = 16, 1024
+_MOST_LAYERS, _MOST_VALUES = 16, 512
 # After so many backwards without float16, a loss is taken to have none.
 _TRIALS = 2
 
@@ -48,7 +48,8 @@ class UnderflowProbe(Probe):
         graph, samples, self._graph, self._samples = self._graph, self._samples, None, []
         if graph and samples:
             self._trials[call.site] = 0
-            shares = {node: _share_in_last_bits(values) for node, values in samples}
+            copies = picks([values for _, values in samples])
+            shares = {node: _share_in_last_bits(sizes) for (node, _), sizes in zip(samples, copies, strict=True)}
             worst = max(shares, key=shares.__getitem__)
             self.observed.emit(HalfBackward(shares[worst], graph.site_of(worst)))
 
@@ -58,7 +59,6 @@ class UnderflowProbe(Probe):
             self._samples.append((node, flat[:: len(flat) // _MOST_VALUES | 1].abs()))
 
 
-def _share_in_last_bits(values: Tensor) -> float:
+def _share_in_last_bits(sizes: Tensor) -> float:
     """Of the gradient's sum. Zeros do not count, as a ReLU or a mask makes them too."""
-    sizes = values.cpu().double()
     return (sizes[sizes <= _LAST_BITS].sum() / sizes.sum()).nan_to_num(0).item()

@@ -12,11 +12,11 @@ from gradtight._torch.pytree import tensors_near_top
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Leaf, Owner
 from gradtight.audit.rules.lost_update import FEWEST_LOOKS, Moves, StuckMoment, Updates
-from gradtight.probe.steps import groups_of, rate_of
-from gradtight.probe.values import dense
+from gradtight.probe.steps import groups_of, rate_of, rates_are_on_host
+from gradtight.probe.values import dense, picks
 
 # Enough to give a share to a few percent, whatever the size of the model.
-_MOST_TENSORS, _MOST_VALUES = 24, 256
+_MOST_TENSORS = 24
 # Rounding takes most of a warm-up's first steps and of a decay's last. Only rates this near the highest are judged.
 _RATE_RANGE = 1.5
 # A step of twice the rate cannot move a value whose spacing is this many times the rate.
@@ -26,12 +26,20 @@ _MOMENTA, _SECOND_MOMENTS = ("exp_avg", "momentum_buffer"), ("exp_avg_sq", "squa
 _HALF = (torch.bfloat16, torch.float16)
 
 
+class _Sample(NamedTuple):
+    """The same elements of one weight and of its optimizer's state."""
+
+    weights: Tensor
+    state: dict[str, Tensor]
+
+
 class _Before(NamedTuple):
     leaf: Leaf
     group: dict[str, Any]
-    weights: Tensor
+    rate: float | None
+    sample: _Sample
     gradient: Tensor
-    second_moment: Tensor | None
+    """Its sizes."""
 
 
 @dataclass
@@ -59,23 +67,17 @@ class UpdateProbe(Probe):
             self._watches[step.owner] = _Watch(Updates(step.owner.opt, step.call.site, from_torch))
             self.observed.emit(self._watches[step.owner].updates)
         watch = self._watches[step.owner]
-        watch.before = []
-        if leaves := self._choose(step, watch):
-            groups = {id(weight): group for group in groups_of(optimizer) for weight in group["params"]}
-            for leaf in leaves:
-                weight, gradient, group = leaf.tensor(), leaf.gradient(), groups.get(id(leaf.tensor()))
-                if group and rate_of(group) != 0 and weight.is_floating_point() and gradient.layout is torch.strided:
-                    second = _state(optimizer, weight, _SECOND_MOMENTS) if weight.dtype in _HALF else None
-                    sampled = _pick(gradient).abs() / step.call.grad_scale
-                    watch.before.append(_Before(leaf, group, _pick(weight), sampled, second))
+        leaves = self._choose(step, watch)
+        watch.before = _look(step, leaves) if leaves else []
 
     def step_end(self, step: LiveStep) -> None:
-        watch = self._watches.get(step.owner)
+        watch, optimizer = self._watches.get(step.owner), step.call.optimizer
         if watch and watch.before:
+            looked, watch.before = watch.before, []
             watch.looks += 1
             watch.updates.site = step.call.site
-            while watch.before:
-                _compare(watch.before.pop(), step.call.optimizer, watch.updates)
+            for before, after in zip(looked, _sample(optimizer, [each.leaf.tensor() for each in looked]), strict=True):
+                _compare(before, after, optimizer, watch.updates)
 
     def _choose(self, step: LiveStep, watch: _Watch) -> list[Leaf]:
         """Those to look at in this step."""
@@ -87,7 +89,7 @@ class UpdateProbe(Probe):
             # It may move only every so many steps, so a tensor that stands still is followed until it moves.
             return leaves if traced else [leaf for leaf in leaves if updates.is_standing(leaf.param)]
         groups = groups_of(step.call.optimizer)
-        if not traced and isinstance(groups[0].get("lr"), Tensor):
+        if not (traced or rates_are_on_host(groups)):
             return []
         rate = max(rate_of(group) or 0.0 for group in groups)
         if rate > _RATE_RANGE * watch.peak:
@@ -100,85 +102,111 @@ class UpdateProbe(Probe):
         return [leaf for leaf in leaves if leaf.tensor().dtype in _HALF] if judged else []
 
 
-def _compare(before: _Before, optimizer: Optimizer, updates: Updates) -> None:
-    weight = before.leaf.tensor()
-    after = _pick(weight)
-    if after.shape != before.gradient.shape or not 0 < before.gradient.sum() < torch.inf:
+def _look(step: LiveStep, leaves: list[Leaf]) -> list[_Before]:
+    optimizer, groups = step.call.optimizer, {}
+    for group in groups_of(optimizer):
+        if (rate := rate_of(group)) != 0:
+            groups.update(dict.fromkeys(map(id, group["params"]), (group, rate)))
+    leaves = [leaf for leaf in leaves if id(leaf.tensor()) in groups and _is_like(leaf.gradient(), leaf.tensor())]
+    samples = _sample(optimizer, [leaf.tensor() for leaf in leaves])
+    gradients = _picks([leaf.gradient() for leaf in leaves])
+    return [
+        _Before(leaf, *groups[id(leaf.tensor())], sample, gradient.abs() / step.call.grad_scale)
+        for leaf, sample, gradient in zip(leaves, samples, gradients, strict=True)
+    ]
+
+
+def _compare(before: _Before, after: _Sample, optimizer: Optimizer, updates: Updates) -> None:
+    if after.weights.shape != before.gradient.shape or not 0 < before.gradient.sum() < torch.inf:
         return
-    moves = updates.moves.setdefault(before.leaf.param, Moves(str(weight.dtype).removeprefix("torch.")))
+    moves = updates.moves.setdefault(before.leaf.param, Moves(_name(before.leaf.tensor().dtype)))
     moves.looks += 1
     if updates.from_torch:
         # Up to a factor, what the step would have been without rounding.
-        momentum, second = _state(optimizer, weight, _MOMENTA), _state(optimizer, weight, _SECOND_MOMENTS)
+        momentum, second = _first(after.state, _MOMENTA), _first(after.state, _SECOND_MOMENTS)
         meant = before.gradient if momentum is None else momentum.abs()
         if second is not None:
             meant = (meant / second.sqrt()).nan_to_num(0, 0, 0)
         moves.meant += meant.mean().item()
-        moves.lost += (meant * (after == before.weights)).mean().item()
+        moves.lost += (meant * (after.weights == before.sample.weights)).mean().item()
     else:
         _note_standing(before, after, optimizer, updates)
-    if before.second_moment is not None:
-        _compare_moment(before, optimizer, updates)
+    _compare_moment(before, after, optimizer, updates)
 
 
-def _note_standing(before: _Before, after: Tensor, optimizer: Optimizer, updates: Updates) -> None:
+def _note_standing(before: _Before, after: _Sample, optimizer: Optimizer, updates: Updates) -> None:
     """For an optimizer whose formula is not known."""
-    weight, moves, rate = before.leaf.tensor(), updates.moves[before.leaf.param], rate_of(before.group) or 1.0
-    still, spacing = after == before.weights, _spacing(after, weight.dtype)
-    updates.moved += (after - before.weights).abs().sum().item()
+    weight, moves, rate = before.leaf.tensor(), updates.moves[before.leaf.param], before.rate or 1.0
+    step, sizes, kind = after.weights - before.sample.weights, after.weights.abs(), torch.finfo(weight.dtype)
+    spacing = (sizes * kind.eps).clamp(min=kind.tiny * kind.eps)
+    updates.moved += step.abs().sum().item()
     updates.pushed += rate * before.gradient.sum().item()
     # Where most values are too coarse for the rate, it says little that the few small ones move.
     coarse = spacing > _COARSE * rate
     judged = coarse if weight.dtype in _HALF and coarse.double().mean() >= 1 / 2 else torch.ones_like(coarse)
-    if not still[judged].all() or (weight.dtype in _HALF and _keeps_remainder(optimizer, weight)):
+    if step[judged].any() or (weight.dtype in _HALF and _keeps_remainder(optimizer, weight, after, spacing)):
         moves.longest_pause = max(moves.longest_pause, moves.standing)
         moves.standing, moves.due = 0, 0.0
         return
     # The step is taken to be SGD's, times what the other values show, and never more than Adam's.
     size = (before.gradient * max(1.0, updates.moved / updates.pushed)).clamp(max=1)
-    if any(key in optimizer.state.get(weight, ()) for key in _SECOND_MOMENTS):
+    if _first(after.state, _SECOND_MOMENTS) is not None:
         size = before.gradient.sign()
     moves.standing += 1
     moves.due += (rate * size / spacing)[judged].clamp(max=1).sum().item()
     moves.share = judged.double().mean().item()
-    moves.uniform = bool(after.abs().min() == after.abs().max())
+    moves.uniform = bool(sizes.min() == sizes.max())
 
 
-def _compare_moment(before: _Before, optimizer: Optimizer, updates: Updates) -> None:
-    weight, group = before.leaf.tensor(), before.group
-    moment = next(optimizer.state[weight][key] for key in _SECOND_MOMENTS if key in optimizer.state[weight])
-    decay = float(group["betas"][1] if "betas" in group else group.get("alpha", 0))
+def _compare_moment(before: _Before, after: _Sample, optimizer: Optimizer, updates: Updates) -> None:
+    earlier, later = (_first(sample.state, _SECOND_MOMENTS) for sample in (before.sample, after))
+    moment = _first(optimizer.state.get(before.leaf.tensor(), {}), _SECOND_MOMENTS)
+    if earlier is None or later is None or moment is None or moment.dtype not in _HALF:
+        return
+    decay = float(before.group["betas"][1] if "betas" in before.group else before.group.get("alpha", 0))
     # A change of less than a quarter of eps is under half the spacing at any value.
-    if moment.dtype in _HALF and 1 - decay < torch.finfo(moment.dtype).eps / 4:
-        updates.moment = StuckMoment(decay, str(moment.dtype).removeprefix("torch."))
-        updates.moment_fell |= bool((_pick(moment) < before.second_moment).any())
+    if 1 - decay < torch.finfo(moment.dtype).eps / 4:
+        updates.moment = StuckMoment(decay, _name(moment.dtype))
+        updates.moment_fell |= bool((later < earlier).any())
 
 
-def _keeps_remainder(optimizer: Optimizer, weight: Tensor) -> bool:
-    """It has a finer copy of the weight, or what rounding left over, or tensors outside its state that may be so."""
+def _keeps_remainder(optimizer: Optimizer, weight: Tensor, sample: _Sample, spacing: Tensor) -> bool:
+    """It has a finer copy of the weight, or what rounding left over, or tensors that we cannot read and may be so."""
     rest = [value for name, value in vars(optimizer).items() if name not in ("state", "param_groups", "defaults")]
     if tensors_near_top(rest, depth=3):
         return True
-    weights = _pick(weight)
-    spacing = _spacing(weights, weight.dtype)
-    for key in optimizer.state.get(weight, {}).keys() - {*_MOMENTA, *_SECOND_MOMENTS}:
-        values = _state(optimizer, weight, (key,))
-        if values is not None and (torch.minimum(values.abs(), (values - weights).abs()) <= spacing).all():
+    for key, value in optimizer.state.get(weight, {}).items():
+        if key in _MOMENTA + _SECOND_MOMENTS or not isinstance(value, Tensor) or value.numel() < weight.numel():
+            continue
+        values = sample.state.get(key)
+        if values is None or (torch.minimum(values.abs(), (values - sample.weights).abs()) <= spacing).all():
             return True
     return False
 
 
-def _spacing(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return (values.abs() * torch.finfo(dtype).eps).clamp(min=torch.finfo(dtype).tiny)
+def _sample(optimizer: Optimizer, weights: list[Tensor]) -> list[_Sample]:
+    states = [
+        {key: value for key, value in optimizer.state.get(weight, {}).items() if _is_like(value, weight)}
+        for weight in weights
+    ]
+    values = iter(_picks([*weights, *(value for state in states for value in state.values())]))
+    found = [next(values) for _ in weights]
+    return [_Sample(each, {key: next(values) for key in state}) for each, state in zip(found, states, strict=True)]
 
 
-def _state(optimizer: Optimizer, weight: Tensor, keys: tuple[str, ...]) -> Tensor | None:
-    """A sample of the first of these that has a value for each element of the weight."""
-    state = optimizer.state.get(weight, {})
-    found = (state[key] for key in keys if key in state)
-    return next((_pick(each) for each in found if isinstance(each, Tensor) and each.shape == weight.shape), None)
+def _is_like(value: Any, weight: Tensor) -> bool:
+    """It has a plain number for each element of the weight, which quantised state has not."""
+    plain = type(value) in (Tensor, type(weight)) and value.layout is torch.strided
+    return plain and value.shape == weight.shape and value.dtype in (*_HALF, torch.float32, torch.float64)
 
 
-def _pick(tensor: Tensor) -> Tensor:
-    flat = dense(tensor).reshape(-1)
-    return flat[:: len(flat) // _MOST_VALUES | 1].to("cpu", copy=True).double()
+def _picks(tensors: list[Tensor]) -> list[Tensor]:
+    return picks([dense(tensor).reshape(-1) for tensor in tensors])
+
+
+def _first(state: dict[str, Tensor], keys: tuple[str, ...]) -> Tensor | None:
+    return next((state[key] for key in keys if key in state), None)
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -11,7 +11,7 @@ from torch import Tensor
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Owner, params_of
 from gradtight.audit.rules.non_finite import NonFiniteWeights
-from gradtight.probe.values import extremes
+from gradtight.probe.values import all_extremes
 
 
 class WeightsProbe(Probe):
@@ -39,7 +39,8 @@ class WeightsProbe(Probe):
 def _non_finite_weights(owner: Owner) -> NonFiniteWeights | None:
     stepped = {leaf: tensor for leaf in owner.leaves if leaf.stepped and (tensor := leaf.tensor()) is not None}
     # -Inf alone is how masks are written.
-    bad = {leaf: tensor for leaf, tensor in stepped.items() if not extremes(tensor)[1] < math.inf}
+    bounds = zip(stepped, all_extremes(stepped.values()), strict=True)
+    bad = {leaf: stepped[leaf] for leaf, (_, high) in bounds if not high < math.inf}
     if not bad:
         return None
     return NonFiniteWeights(owner.opt, params_of(bad), _lost_eps(owner.optimizer(), next(iter(bad.values()))))

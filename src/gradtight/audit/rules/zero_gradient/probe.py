@@ -10,7 +10,7 @@ from gradtight.audit.observer.registry import Leaf, Owner
 from gradtight.audit.rules.zero_gradient import Zeros
 from gradtight.audit.rules.zero_gradient.cuts import CutFinder
 from gradtight.probe.backwards import BackwardCall
-from gradtight.probe.values import extremes, norms
+from gradtight.probe.values import all_extremes, extremes, is_on_host, norms
 
 # A zero-initialised gate keeps gradient from the layers behind it for a step, and two gates in a row for two.
 _STEPS_BEFORE_SEARCH = 3
@@ -57,7 +57,7 @@ class ZeroProbe(Probe):
         # Once all of it is zero, a single step with gradient would tell that it is not so for good.
         if zeros.whole or (event and (event.traced or event.norm == 0 or not zeros.steps)):
             suspects = step.leaves
-        elif event and zeros.runs:
+        elif event and zeros.runs and is_on_host(step.leaves[0].gradient()):
             suspects = [leaf for leaf in step.leaves if leaf.param in zeros.runs]
         else:
             return
@@ -82,4 +82,6 @@ class ZeroProbe(Probe):
 def _zero(leaves: list[Leaf]) -> list[Leaf]:
     # The norm of very small numbers is 0 as well.
     sizes = zip(leaves, norms([leaf.gradient() for leaf in leaves]), strict=True)
-    return [leaf for leaf, norm in sizes if norm == 0 and extremes(leaf.gradient()) == (0, 0)]
+    small = [leaf for leaf, norm in sizes if norm == 0]
+    bounds = all_extremes(leaf.gradient() for leaf in small)
+    return [leaf for leaf, pair in zip(small, bounds, strict=True) if pair == (0, 0)]

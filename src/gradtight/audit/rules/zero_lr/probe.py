@@ -2,12 +2,10 @@
 
 from weakref import WeakKeyDictionary
 
-from torch import Tensor
-
 from gradtight.audit.observer.probe import LiveStep, Observed, Probe
 from gradtight.audit.observer.registry import Owner, gradient_of
 from gradtight.audit.rules.zero_lr import Rates
-from gradtight.probe.steps import groups_of, rate_of
+from gradtight.probe.steps import groups_of, rate_of, rates_are_on_host
 
 
 class RateProbe(Probe):
@@ -19,8 +17,8 @@ class RateProbe(Probe):
         if step.call.skipped or step.call.rounds > 1 or not step.leaves:
             return
         groups = groups_of(step.call.optimizer)
-        if step.event is None and any(isinstance(group.get("lr"), Tensor) for group in groups):
-            return  # reading it would wait for the device
+        if not (self.observed.sampling.full_trace or rates_are_on_host(groups)):
+            return
         used = [group for group in groups if any(gradient_of(weight) is not None for weight in group["params"])]
         found = [rate for group in used if (rate := rate_of(group)) is not None]
         if not found or len(found) < len(used):
