@@ -244,6 +244,17 @@ def one_sample_has_no_advantage(fault):
     return net
 
 
+def layer_revives_beside_a_head_at_weight_zero():
+    net, spare = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4)), mlp()
+    opt = sgd(net, spare)
+    for i, x in enumerate(batches(16)):
+        nn.init.constant_(net[0].bias, -50 if i < 5 else 0)
+        opt.zero_grad()
+        (mse(net(x), x) + 0 * spare(x).sum()).backward()
+        opt.step()
+    return net, spare
+
+
 def margin_is_met():
     net = nn.Linear(4, 1)
     opt = sgd(net, lr=0.5)

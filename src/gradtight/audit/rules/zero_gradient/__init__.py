@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum, auto
 from typing import NamedTuple
 
-from gradtight.audit.events import Opt, Param
+from gradtight.audit.events import Opt, Param, Params
 from gradtight.audit.faults import Fault, FaultLocation, named, times
 from gradtight.audit.ledger.changes import Forgotten
 from gradtight.audit.record import Severity
@@ -49,6 +49,8 @@ class Cut(NamedTuple):
     cause: Cause
     operation: str
     site: Site | None
+    params: Params
+    """Those with a gradient of zero behind it, or behind another cut of the same cause."""
 
 
 @dataclass(eq=False)
@@ -128,9 +130,12 @@ class ZeroGradient(Rule):
 
 
 def _layers(zeros: Zeros) -> Fault | None:
-    params = [param for param, run in zeros.runs.items() if zeros.is_for_good(run)]
     # Without a cut, the program has zeroed them by hand. A weight of 0 is how an unused head keeps DDP content.
-    if zeros.cut is None or zeros.cut.cause is Cause.WEIGHTED or all(math.prod(param.shape) == 1 for param in params):
+    if zeros.cut is None or zeros.cut.cause is Cause.WEIGHTED:
+        return None
+    dead = (param for param, run in zeros.runs.items() if param in zeros.cut.params and zeros.is_for_good(run))
+    params = sorted(dead, key=lambda param: param.number)
+    if all(math.prod(param.shape) == 1 for param in params):
         return None
     count = max(zeros.runs[param] for param in params)
     # An expert that is never chosen, or attention over one key, is correct and has no gradient either.

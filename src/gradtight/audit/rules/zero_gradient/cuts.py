@@ -1,5 +1,6 @@
 """Where in one backward a gradient becomes zero: the node that is given some and hands none on."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
 
@@ -30,6 +31,7 @@ class CutFinder:
         self._graph = graph
         self._mask = mask
         self._found: dict[Cause, Node] = {}
+        self._behind: dict[Cause, int] = defaultdict(int)
         nodes = [node for node, children in graph.edges.items() if children and graph.reach[node] & mask]
         self._handles = [node.register_hook(partial(hooks.run, self._note, node)) for node in nodes]
 
@@ -40,7 +42,8 @@ class CutFinder:
         if not self._found:
             return None
         cause = min(self._found)
-        return Cut(cause, label(self._found[cause]), self._graph.site_of(self._found[cause]))
+        node, behind = self._found[cause], self._graph.registry.params(self._behind[cause] & self._mask)
+        return Cut(cause, label(node), self._graph.site_of(node), behind)
 
     def _note(self, node: Node, made: Gradients, given: Gradients) -> None:
         zeros = {
@@ -49,7 +52,10 @@ class CutFinder:
             if child and gradient is not None and self._graph.reach[child] & self._mask and not _largest([gradient])
         }
         if zeros and (size := _largest(given)):
-            self._found.setdefault(self._cause(node, zeros, size), node)
+            cause = self._cause(node, zeros, size)
+            self._found.setdefault(cause, node)
+            for place in zeros:
+                self._behind[cause] |= self._graph.reach[node.next_functions[place][0]]
 
     def _cause(self, node: Node, zeros: dict[int, Tensor], given: float) -> Cause:
         name = operation(node)
