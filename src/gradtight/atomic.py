@@ -13,12 +13,13 @@ _CANNOT_FLUSH = (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
+def replacing(path: Path, *, follows_link: bool = True) -> Iterator[Path]:
     """A place to write, with the same name, which becomes `path` if the block ends without an error.
 
-    A link is followed, missing folders are made, and a file that is replaced keeps its permissions.
+    Missing folders are made, and a file that is replaced keeps its permissions. A link that the user has named is
+    followed. One in a run's folder may lead to another run's file, so there the link itself is to be replaced.
     """
-    target = path.resolve()
+    target = path.resolve() if follows_link else path
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".gradtight-", dir=target.parent) as folder:
         partial = Path(folder, path.name)

@@ -1,4 +1,4 @@
-"""Where a person watches a run: the progress bar and TensorBoard."""
+"""Where a person watches a run: the progress bar, the folder of samples, and TensorBoard."""
 
 import sys
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from gradtight.errors import GradtightError
 from gradtight.training.engine.callbacks import Callback
 from gradtight.training.fit.metrics import Row
+from gradtight.training.fit.samples import Audio, Image, save_all
 
 # Seconds between redrawings of the bar. In a log file each of them stays.
 _REDRAW_ON_SCREEN = 0.2
@@ -14,10 +15,10 @@ _REDRAW_IN_LOG = 30
 
 
 class Display(Callback):
-    """A callback that `fit` makes for itself, on rank 0. It hears `fit_start`, `batch_end` and these."""
+    """A callback that `fit` makes for itself, on rank 0.
 
-    def after_log(self, engine: Any, row: Row) -> None:
-        """Each row of metrics."""
+    It hears `fit_start`, `batch_end`, `after_log`, `after_validation` with the samples alone, and these.
+    """
 
     def say(self, engine: Any, text: str) -> None:
         """The run has resumed, or stops early."""
@@ -29,7 +30,7 @@ class Display(Callback):
 class ProgressBar(Display):
     """With each phase's loss and the latest validation."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self, steps: int | None) -> None:
         self._steps = steps
         self._values: dict[str, str] = {}
         self._bar: Any = None
@@ -59,6 +60,14 @@ class ProgressBar(Display):
             self._bar.close()
 
 
+class SampleFiles(Display):
+    def __init__(self, out: Path) -> None:
+        self._folder = out / "samples"
+
+    def after_validation(self, engine: Any, metrics: dict[str, Any]) -> None:
+        save_all(metrics, self._folder, engine.step_count)
+
+
 class TensorBoard(Display):
     """It hides what an interrupted run had logged from `first_step` on."""
 
@@ -73,6 +82,13 @@ class TensorBoard(Display):
         for name, value in row.items():
             if name != "step":
                 self._writer.add_scalar(name, value, row["step"])
+
+    def after_validation(self, engine: Any, metrics: dict[str, Any]) -> None:
+        for name, sample in metrics.items():
+            if isinstance(sample, Audio):  # torch's writer takes one channel
+                self._writer.add_audio(f"val/{name}", sample.channels().mean(0), engine.step_count, sample.rate)
+            elif isinstance(sample, Image):
+                self._writer.add_image(f"val/{name}", sample.channels(), engine.step_count)
 
     def close(self) -> None:
         self._writer.close()

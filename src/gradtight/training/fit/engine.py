@@ -21,12 +21,16 @@ class Engine(BaseEngine):
         self,
         loader: Iterable[Any],
         *,
-        steps: int,
+        steps: int | None = None,
+        epochs: int | None = None,
         out: str | os.PathLike[str] | None = None,
         resume: bool | str | os.PathLike[str] = True,
         new_settings: bool = False,
+        start_step: int = 0,
+        start_epoch: int = 0,
         validate: Callable[[], Mapping[str, Any] | None] | None = None,
         validate_every: int | None = None,
+        validate_at_start: bool = True,
         log_every: int = 10,
         checkpoint_every: int | None = None,
         checkpoint_minutes: float | None = 15,
@@ -47,13 +51,17 @@ class Engine(BaseEngine):
         Args:
             loader: A DataLoader, a list, or anything else that can be iterated again for each epoch.
             steps: The whole run's total of batches, including those before a resume.
+            epochs: In place of `steps`, its total of passes over the loader.
             out: The folder for `metrics.jsonl` and `checkpoints/`. With it, SIGTERM and Ctrl-C save first.
             resume: Go on from the newest checkpoint in `out`. If False, a folder that holds a run is refused.
                 A checkpoint's path starts from that one, unless an earlier such start led to a newer one in `out`.
             new_settings: Let the program's rates, schedules, other settings, `config`, data and callbacks differ from
                 the checkpoint's. They apply from the resumed step, with schedules as if in force from the start.
-            validate: Returns a dict of numbers, logged as `val/NAME`. It runs on every rank, in eval mode
-                without gradients, at step 0, every `validate_every` steps and at the end.
+            start_step, start_epoch: Take over a run from another loop, at the start of that epoch, with the weights,
+                optimizers and schedulers that the program has loaded. A checkpoint overrules them.
+            validate: Returns a dict of numbers, logged as `val/NAME`, and of `gt.Audio` and `gt.Image`. It runs on
+                every rank, in eval mode without gradients, every `validate_every` steps and at the end.
+            validate_at_start: Also validate before a run's first step.
             log_every: Steps to a row, which holds the means since the row before.
             checkpoint_every: Steps between checkpoints. One is also saved at the end.
             checkpoint_minutes: The longest time without a checkpoint; None for no limit.
@@ -65,11 +73,15 @@ class Engine(BaseEngine):
         """
         options = Options(
             steps=steps,
+            epochs=epochs,
+            start_step=start_step,
+            start_epoch=start_epoch,
             out=None if out is None else Path(out).expanduser().absolute(),
             resume=Path(resume).expanduser().resolve() if isinstance(resume, str | os.PathLike) else resume,
             new_settings=new_settings,
             validate=validate,
             validate_every=validate_every,
+            validate_at_start=validate_at_start,
             log_every=log_every,
             checkpoint_every=checkpoint_every,
             checkpoint_minutes=checkpoint_minutes,

@@ -8,20 +8,21 @@ from typing import Any
 
 from gradtight.errors import GradtightError, GradtightWarning
 from gradtight.training.devices import device_for_batches, moved
-from gradtight.training.distributed.world import on_rank_zero, world_size
+from gradtight.training.distributed.world import on_rank_zero, world, world_size
 from gradtight.training.engine.engine import BaseEngine
+from gradtight.training.fit.best import keepers_of
 from gradtight.training.fit.checkpoints.folder import checkpoint_at
 from gradtight.training.fit.data.batches import Batches
 from gradtight.training.fit.data.loader_state import END
-from gradtight.training.fit.data.sources import has_state
+from gradtight.training.fit.data.sources import has_state, length_of
 from gradtight.training.fit.data.worker_signals import masked_worker_signals
-from gradtight.training.fit.displays import Display, ProgressBar, TensorBoard
+from gradtight.training.fit.displays import Display, ProgressBar, SampleFiles, TensorBoard
 from gradtight.training.fit.eval_context import evaluating, share_buffers, shared_buffers
-from gradtight.training.fit.metrics import Averages, Row, validation_means
+from gradtight.training.fit.metrics import Averages, Row, validation_results
 from gradtight.training.fit.options import Options
 from gradtight.training.fit.run_folder import RunFolder
 from gradtight.training.fit.schedulers import Schedulers
-from gradtight.training.fit.signals import Signals
+from gradtight.training.fit.signals import Signals, on_any_rank
 from gradtight.training.fit.state.checkpointer import Checkpointer, Owed
 from gradtight.training.fit.state.engine_state import EngineState
 from gradtight.training.fit.state.history import history_of
@@ -44,16 +45,20 @@ class Loop:
         self._averages = Averages()
         self._schedulers = Schedulers(engine, options.monitor)
         self._signals = Signals(options.checkpoint_minutes)
+        self._keepers = keepers_of(engine)
         self._checkpointer = self._folder = None
         if options.out or isinstance(options.resume, Path):
             self._checkpointer = Checkpointer(live, self._batches, self._averages, self._schedulers, options, history)
-            self._folder = options.out and RunFolder(options.out, self._checkpointer, options)
+            self._folder = options.out and RunFolder(options.out, self._checkpointer, options, self._keepers)
         self._saves_failed_fetch = bool(self._folder) and world_size() == 1 and not has_state(loader)
         self._failed_saves = 0
         self._displays: list[Display] = []
         self._row: Row = {"step": engine.step_count}
+        self._is_stopped = engine.is_asked_to_stop = False  # The first is the same on all ranks.
+        self._is_closed = True  # Whether this step has had the row and the validation that a run ends with.
 
     def run(self) -> Row:
+        self._check()
         with ExitStack() as stack:
             stack.callback(self._batches.pause)
             self._schedulers.check(self._batches.loader, validates=self._options.validate_every is not None)
@@ -61,6 +66,19 @@ class Loop:
             self._train()
             self._finish()
         return self._row
+
+    def _check(self) -> None:
+        if len(set(world().all_gather(tuple((each.monitor, each.mode) for each in self._keepers)))) > 1:
+            raise GradtightError("Every rank takes part in a checkpoint, so give each the same gt.KeepBest.")
+        if self._keepers and not self._options.validate:
+            raise GradtightError("gt.KeepBest watches the validation. Give fit a validate function.")
+        if self._options.epochs is not None and world_size() > 1:
+            lengths = world().all_gather(length_of(self._batches.loader))
+            if None in lengths or len(set(lengths)) > 1:
+                raise GradtightError(
+                    f"The ranks' epochs may end at different steps (their lengths are {lengths}). Give fit steps in "
+                    "place of epochs, or use a DistributedSampler."
+                )
 
     def _resume(self, stack: ExitStack) -> Row | None:
         """The last row of the run that goes on, or None if there is none."""
@@ -76,9 +94,15 @@ class Loop:
 
     def _start(self, last_row: Row | None, stack: ExitStack) -> None:
         engine, options, history = self._engine, self._options, self._history
-        if engine.step_count > options.steps:
-            raise GradtightError(f"The Engine is already past steps={options.steps}, the whole run's total.")
         fresh = last_row is None and engine.step_count == 0
+        if last_row is None and not history.has_run and (options.start_step or options.start_epoch):
+            self._schedulers.check_taken_over()
+            engine.step_count, self._batches.epoch = options.start_step, options.start_epoch
+            self._row = {"step": engine.step_count}
+        if engine.step_count > options.last_step:
+            raise GradtightError(f"The Engine is already past steps={options.steps}, the whole run's total.")
+        if options.epochs is not None and self._batches.epoch > options.epochs:
+            raise GradtightError(f"The run is already past epochs={options.epochs}, the whole run's total.")
         on_rank_zero(lambda: self._open_displays(0 if fresh else engine.step_count + 1, stack))
         history.has_run, history.batches = True, None
         stack.callback(lambda: setattr(history, "step", engine.step_count))
@@ -86,24 +110,35 @@ class Loop:
             engine.notify("fit_start")
         owed = self._checkpointer and self._checkpointer.finish_resuming()
         self._show("fit_start")
-        if fresh and options.validate:
-            values = self._validate()
+        if fresh and options.validate and options.validate_at_start:
+            values = self._validate(is_regular=True)
             self._schedulers.watching(values)  # A misspelt `monitor` is refused now.
-            self._write(values)
+            self._tell_of(self._write(values))
         if last_row is not None:
             self._row = last_row
             self._show("say", f"Resumed {options.out or options.resume} at step {engine.step_count}.")
+        self._catch_up(owed or None)
+
+    def _catch_up(self, owed: Owed) -> None:
+        """Do what is left of the step that the run starts from."""
         if owed == "report":
             self._finish_step()
         elif owed == "epoch_end":
-            engine.notify("epoch_end", self._batches.epoch - 1)
+            self._engine.notify("epoch_end", self._batches.epoch - 1)
+            self._is_closed = self._row["step"] == self._engine.step_count
+        self._close_if_over()
+        self._is_closed = self._is_due(self._options.validate_every)
+        if self._is_best():
+            self._save(must=False)
 
     def _train(self) -> None:
         engine, device, options = self._engine, self._device, self._options
-        while engine.step_count < options.steps and not self._signals.signal:
+        while not (self._is_over() or self._signals.signal):
             batch = self._fetch(self._batches.take)
             if batch is END:
                 self._end_epoch()
+                if world_size() == 1:  # The other ranks' epochs may go on.
+                    self._close_if_over()
                 continue
             if device.type != "cpu":
                 batch = moved(batch, device)
@@ -111,9 +146,13 @@ class Loop:
             self._averages.add(updates)
             self._show("batch_end", batch, updates)
             self._finish_step()
-            if self._folder and (self._signals.ask_to_save() or self._is_due(options.checkpoint_every)):
-                self._save(must=self._signals.ends_run or engine.step_count == options.steps)
+            self._close_if_over()
+            if self._folder and (
+                self._signals.ask_to_save() or self._is_due(options.checkpoint_every) or self._is_best()
+            ):
+                self._save(must=self._signals.ends_run or self._is_over())
                 self._signals.pass_on_notice()
+                self._close_if_over()
 
     def _finish(self) -> None:
         self._history.batches = self._batches
@@ -123,46 +162,79 @@ class Loop:
         if self._signals.ends_run:
             self._show("say", f"Stopped by a signal. Step {self._engine.step_count} is saved.")
             return
+        for keeper in self._keepers:
+            if keeper.has_run_out():
+                self._show("say", f"Out of patience: {keeper.monitor} was at its best at step {keeper.step}.")
         self._engine.refuse_if_untrained()
         share_buffers(self._modules)
         with preserved(self._batches.generators):
             self._engine.notify("fit_end")
 
     def _finish_step(self) -> None:
-        self._report()
+        options = self._options
+        logs, validates = self._is_due(options.log_every), self._is_due(options.validate_every)
+        if logs:  # So that a stop and its closing validation share this row.
+            self._is_stopped = on_any_rank(self._engine.is_asked_to_stop)
+        last = self._is_over() or (self._batches.has_taken_all() and self._batches.epoch + 1 == options.epochs)
+        self._is_closed = last or validates or (logs and not options.validate)
+        if logs or validates or last:
+            self._report(logs=logs, validates=validates, last=last)
         if self._batches.has_taken_all() and self._fetch(self._batches.ended):
             self._end_epoch()
 
-    def _report(self) -> None:
+    def _is_over(self) -> bool:
+        epochs = self._options.epochs
+        has_all_epochs = epochs is not None and self._batches.epoch >= epochs
+        return self._is_stopped or has_all_epochs or self._engine.step_count >= self._options.last_step
+
+    def _close_if_over(self) -> None:
+        """A stop, or the end of a loader of unknown length, may show only now that this step is the last."""
+        self._is_stopped = on_any_rank(self._engine.is_asked_to_stop)
+        if self._is_over() and not self._is_closed:
+            self._is_closed = True
+            if self._checkpointer:
+                self._checkpointer.is_outdated = True
+            self._report(logs=False, validates=False, last=True)
+
+    def _report(self, *, logs: bool, validates: bool, last: bool) -> None:
         options = self._options
-        last = self._engine.step_count == options.steps
-        logs, validates = self._is_due(options.log_every), self._is_due(options.validate_every)
-        if not (logs or validates or last):
-            return
         training = self._averages.means()
         validation = {}
         if options.validate and (validates or last):
             if last and world_size() > 1:
                 self._save(must=False, owed="report")  # Ahead of time, as replicas cannot save after a failure.
             with self._saved_if_it_fails("report"):
-                validation = self._validate()
-        self._write(training | self._schedulers.learning_rates() | validation)
+                validation = self._validate(is_regular=validates or options.validate_every is None)
+        row = self._write(training | self._schedulers.learning_rates() | validation)
         if logs or validates:
             self._averages.clear()
             self._schedulers.observe(training | (validation if validates else {}))
+        with self._saved_if_it_fails(None):
+            self._tell_of(row)
 
-    def _validate(self) -> Row:
+    def _validate(self, *, is_regular: bool) -> Row:
         assert self._options.validate is not None
         with preserved(self._batches.generators), shared_buffers(self._modules), evaluating(self._modules):
-            metrics = validation_means(self._options.validate())
-            self._engine.notify("after_validation", dict(metrics))
-        return {f"val/{name}": value for name, value in metrics.items()}
+            metrics, samples = validation_results(self._options.validate())
+            self._show("after_validation", samples)
+            self._engine.notify("after_validation", {**metrics, **samples})
+        row = {f"val/{name}": value for name, value in metrics.items()}
+        for keeper in self._keepers:
+            keeper.observe(self._engine, row, is_regular=is_regular)
+        return row
 
-    def _write(self, values: Row) -> None:
-        self._row = {"step": self._engine.step_count, **values}
+    def _write(self, values: Row) -> Row:
+        row = {"step": self._engine.step_count, **values}
+        self._row = self._row | row if row["step"] == self._row["step"] else row
         if self._folder:
-            self._folder.log(self._row)
-        self._show("after_log", self._row)
+            self._folder.log(row)
+        self._show("after_log", row)
+        return row
+
+    def _tell_of(self, row: Row) -> None:
+        if self._engine.callbacks:
+            with preserved(self._batches.generators):
+                self._engine.notify("after_log", dict(row))
 
     def _end_epoch(self) -> None:
         self._schedulers.end_epoch()
@@ -216,10 +288,20 @@ class Loop:
         options = self._options
         if options.out and options.tensorboard and not (self._folder and self._folder.is_read_only):
             self._displays.append(TensorBoard(options.out, first_step))
+        if options.out:
+            self._displays.append(SampleFiles(options.out))
         if options.progress:
-            self._displays.append(ProgressBar(options.steps))
+            self._displays.append(ProgressBar(self._total_steps()))
         for display in self._displays:
             stack.callback(display.close)
+
+    def _total_steps(self) -> int | None:
+        if self._options.epochs is None or (left := self._batches.left_until(self._options.epochs)) is None:
+            return self._options.steps
+        return self._engine.step_count + left
+
+    def _is_best(self) -> bool:
+        return any(keeper.step == self._engine.step_count for keeper in self._keepers)
 
     def _show(self, event: str, *arguments: Any) -> None:
         for display in self._displays:

@@ -1,6 +1,6 @@
 """The means of what the phases and the validation report, over steps and ranks."""
 
-from collections import defaultdict
+from collections import ChainMap, defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.world import world
+from gradtight.training.fit.samples import Audio, Image, Samples
 from gradtight.training.updater.updater import Update
 
 Row = dict[str, Any]
@@ -51,14 +52,17 @@ class Averages:
         self._totals = dict(state)
 
 
-def validation_means(result: Any) -> dict[str, float]:
-    """From what `validate` has returned on this rank."""
+def validation_results(result: Any) -> tuple[dict[str, float], Samples]:
+    """From what `validate` has returned on this rank: the means, and each sample of the first rank that has it."""
     try:
-        values: Mapping[str, Any] = {} if result is None else result
-        totals = {str(name).removeprefix("val/"): [float(value), 1] for name, value in values.items()}
+        values = {str(name).removeprefix("val/"): each for name, each in ({} if result is None else result).items()}
+        samples = {name: each for name, each in values.items() if isinstance(each, Audio | Image)}
+        totals = {name: [float(each), 1] for name, each in values.items() if name not in samples}
     except (AttributeError, TypeError, ValueError, RuntimeError) as error:
-        raise GradtightError(f"validate must return a dict of single numbers, not {result!r:.200}.") from error
-    return _mean_over_ranks(totals)
+        raise GradtightError(
+            f"validate must return a dict of single numbers, gt.Audio and gt.Image, not {result!r:.200}."
+        ) from error
+    return _mean_over_ranks(totals), dict(ChainMap(*world().all_gather(samples)))
 
 
 def _mean_over_ranks(totals: Mapping[str, list[float]]) -> dict[str, float]:

@@ -53,7 +53,8 @@ class MetricsFile:
                     break
                 if line.endswith(b"\n"):
                     self._size += len(line)
-                    last = row or last
+                    if row:  # A closing validation may have a second row of its step.
+                        last = last | row if row["step"] == last["step"] else row
         return {name: math.nan if value is None else value for name, value in last.items()}
 
     def append(self, row: Row) -> None:

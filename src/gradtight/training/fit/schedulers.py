@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch.optim.lr_scheduler import ExponentialLR, LRScheduler
+
 from gradtight.errors import GradtightError
 from gradtight.training.distributed.world import world
 from gradtight.training.engine.engine import BaseEngine
@@ -35,6 +37,19 @@ class Schedulers:
                 raise GradtightError(
                     f"Updater {names[0]!r} steps its scheduler by epoch, but the ranks' epochs may end at "
                     f"different steps (their lengths are {lengths}). Use scheduler_interval='batch'."
+                )
+
+    def check_taken_over(self) -> None:
+        """Refuse a scheduler that would take a loaded optimizer's rate back to the start of its schedule."""
+        for name, updater in self._engine.updaters.items():
+            scheduler = updater.scheduler
+            goes_by_last_rate = isinstance(scheduler, ExponentialLR) or updater.scheduler_interval == "plateau"
+            if goes_by_last_rate or not isinstance(scheduler, LRScheduler) or scheduler.last_epoch > 0:
+                continue
+            if scheduler.get_last_lr() != [group["lr"] for group in updater.optimizer.param_groups]:
+                raise GradtightError(
+                    f"The optimizer of {name!r} has been loaded, but its scheduler is still at its start. Load the "
+                    "scheduler's state too, or make it after loading the optimizer, with last_epoch."
                 )
 
     def end_epoch(self) -> None:

@@ -16,6 +16,16 @@ _TIMER = 1
 _SIGNALS = 2  # In a poll a signal's number is raised by this, so that any signal wins over the timer.
 
 
+def on_any_rank(flag: bool) -> bool:
+    """All ranks must call it. It waits for their hosts, and for no device."""
+    if world_size() == 1:
+        return flag
+    found = torch.tensor(int(flag), device="cpu")
+    (group,) = world().groups_for(found.device)
+    dist.all_reduce(found, dist.ReduceOp.MAX, group)
+    return bool(found)
+
+
 class Signals:
     """Holds back signals until a step is whole, and lets all ranks hear of them at one step."""
 

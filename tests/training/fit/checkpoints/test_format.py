@@ -12,7 +12,6 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import gradtight as gt
-from gradtight.training.fit.checkpoints.folder import checkpoint_at
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same, no_warnings, noise, rows, seed
 
@@ -72,6 +71,8 @@ def test_a_resume_unpickles_nothing(tmp_path):
 def test_a_module_is_read_without_an_engine():
     path = Path(__file__).parent / "format-1"
     net = nn.Sequential(nn.Linear(3, 2, bias=False), nn.BatchNorm1d(2))
-    checkpoint_at(path).rank_state(0, torch.device("cpu"))["modules"].load_module("net", net)
+    gt.load_weights(net, path, "net")
     tensors = load_file(path / "checkpoints/step-00000005/rank-0.safetensors")
     assert_same(dict(net.state_dict()), {name: tensors[f"modules/net/{name}"] for name in net.state_dict()})
+    gt.load_weights(net, path / "checkpoints/step-00000005", "net", ema=True)
+    assert_same(net[0].weight, tensors["callbacks/EMA/0.weight"])

@@ -38,6 +38,7 @@ class Checkpoint:
             )
         self.step, self.ranks = int(self.manifest["step"]), int(self.manifest["ranks"])
         self.sources: list[dict[str, str]] = self.manifest.get("sources", [])
+        self.best: dict[str, Any] = self.manifest.get("best", {})
 
     def rank_state(self, index: int, device: torch.device) -> Saved:
         """Its tensors are mapped from the files. Those that were on an accelerator are decoded to `device`."""
@@ -56,7 +57,7 @@ def write(path: Path, manifest: dict[str, Any], tree: Any, tensors: Mapping[str,
 
 def damage(path: Path) -> str | None:
     """What is wrong with a checkpoint, if anything. The ranks share the reading."""
-    return next(filter(None, on_all_ranks(lambda: _damage(path))), None)
+    return next(filter(None, on_all_ranks(lambda: damage_of_share(path, rank(), world_size()))), None)
 
 
 def digest(path: Path) -> str:
@@ -127,14 +128,15 @@ def _sum_line(path: Path) -> str:
         return f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {path.name}\n"
 
 
-def _damage(path: Path) -> str | None:
+def damage_of_share(path: Path, reader: int, readers: int) -> str | None:
+    """What one of so many readers finds wrong. It needs no other rank."""
     try:
         ranks = Checkpoint(path).ranks
         _check_size(path / SUMS)
         sums = (path / SUMS).read_text(errors="replace")
         if _sum_line(path / MANIFEST) not in sums:
             return f"{MANIFEST} does not match {SUMS}"
-        for index in range(rank(), ranks, world_size()):
+        for index in range(reader, ranks, readers):
             _check_size(path / f"rank-{index}.json")
             for name in (f"rank-{index}.json", f"rank-{index}.safetensors"):
                 if _sum_line(path / name) not in sums:

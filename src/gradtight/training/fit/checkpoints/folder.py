@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -28,6 +29,8 @@ class Folder:
         self._damaged: list[Path] = []
         # The `path` and `digest` of each checkpoint that `resume=PATH` has started the run from. None is deleted.
         self.sources: list[dict[str, str]] = []
+        # The `step` and `value` of the best checkpoint, by the name that a KeepBest watches. None is deleted.
+        self.best: dict[str, Any] = {}
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -41,7 +44,7 @@ class Folder:
 
     def checkpoints(self) -> list[Path]:
         """Newest first."""
-        return [self.path / name for name in on_rank_zero(self._names)]
+        return [self.path / name for name in on_rank_zero(self.names)]
 
     def newest_whole(self) -> Checkpoint | None:
         """None only if there is no checkpoint at all."""
@@ -71,18 +74,25 @@ class Folder:
         on_rank_zero(lambda: [_rename(path, "other") for path in later])
 
     @contextmanager
-    def adding(self, step: int) -> Iterator[Path]:
+    def adding(self, step: int, best: dict[str, Any]) -> Iterator[Path]:
         """An empty hidden folder, which becomes the newest checkpoint if the block succeeds."""
         try:
             on_rank_zero(self._make_partial)
             yield self._partial
             on_rank_zero(lambda: self._publish(step))
+            self.best = best  # Only now may the best one before it go.
+            self.tidy()
         finally:
             if rank() == 0:
                 shutil.rmtree(self._partial, ignore_errors=True)
 
     def at(self, step: int) -> Path:
         return self.path / f"step-{step:08d}"
+
+    def names(self) -> list[str]:
+        """Of the checkpoints, newest first. It needs no other rank."""
+        names = [path.name for path in self.path.iterdir() if re.fullmatch(r"step-\d{8,}", path.name)]
+        return sorted(names, key=_step_of, reverse=True)
 
     def _lock(self, stack: ExitStack) -> None:
         try:
@@ -94,10 +104,6 @@ class Folder:
             ) from None
         except OSError as error:
             raise GradtightError(f"Cannot write into {self.path.parent}: {error.strerror}.") from error
-
-    def _names(self) -> list[str]:
-        names = [path.name for path in self.path.iterdir() if re.fullmatch(r"step-\d{8,}", path.name)]
-        return sorted(names, key=_step_of, reverse=True)
 
     def _make_partial(self) -> None:
         shutil.rmtree(self._partial, ignore_errors=True)
@@ -111,7 +117,6 @@ class Folder:
         flush(self.path)
         flush(self.path.parent)
         self._finish_replacing()
-        self._tidy()
 
     def _finish_replacing(self) -> None:
         for old in self.path.glob(".replaced-step-*"):
@@ -131,7 +136,7 @@ class Folder:
         self._set_damaged_aside()
         for leftover in (self._partial, *self.path.glob(".deleted-step-*")):
             shutil.rmtree(leftover, ignore_errors=True)
-        for newer, name in enumerate(self._names()):
+        for newer, name in enumerate(self.names()):
             path = self.path / name
             if self._keep and newer >= self._keep and self._may_delete(path, newer):
                 self._delete(path)
@@ -139,6 +144,8 @@ class Folder:
     def _may_delete(self, path: Path, newer: int) -> bool:
         """Only if the `keep` that it was saved under allows it too. Version 0.1 did not record that."""
         if path.is_symlink() or any(path.resolve() == Path(each["path"]) for each in self.sources):
+            return False
+        if any(path == self.at(each["step"]) for each in self.best.values()):
             return False
         try:
             return bool(newer >= (Checkpoint(path).manifest.get("keep") or math.inf))

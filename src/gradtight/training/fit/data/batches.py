@@ -61,6 +61,11 @@ class Batches:
         """Of an epoch of known length."""
         return self._iterator is not None and self._taken == self._length
 
+    def left_until(self, epoch: int) -> int | None:
+        """Batches before the start of that epoch, if known."""
+        length = length_of(self.loader)
+        return None if length is None else (epoch - self.epoch) * length - self._taken
+
     def ended(self) -> bool:
         """After `has_taken_all`: whether the loader agrees. `take` then gives no END for this epoch."""
         assert self._iterator is not None

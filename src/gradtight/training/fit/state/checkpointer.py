@@ -28,6 +28,7 @@ from gradtight.training.fit.state.history import History
 from gradtight.training.fit.state.identity import add_missing_groups, changed_identity, check_identity, identity
 from gradtight.training.fit.state.registry import Entry, entry_of
 from gradtight.training.fit.state.unnamed import Unnamed, runs_trained_network
+from gradtight.training.fit.weights import averaged_modules
 from gradtight.training.rng import branch, get_states, preserved, set_states
 
 # What was still to do after a step when it was saved.
@@ -86,6 +87,7 @@ class Checkpointer:
         encoder, encoded = Encoder(), {}
         on_all_ranks(lambda: encoded.update(encoder.encode(self._registry.state_dict(), "")))
         manifest = {"step": self._live.engine.step_count, "owed": owed, "monitor": self._schedulers.monitors}
+        manifest["ema"] = averaged_modules(self._live)
         return manifest | self._identity() | {"program": self._program}, encoded, encoder.tensors
 
     def saved_as(self, checkpoint: Checkpoint) -> None:
@@ -130,7 +132,7 @@ class Checkpointer:
         return self.owed
 
     def _check_fits(self, checkpoint: Checkpoint, *, may_go_back: bool) -> None:
-        path, steps, engine = checkpoint.path, self._options.steps, self._live.engine
+        path, steps, engine = checkpoint.path, self._options.last_step, self._live.engine
         add_missing_groups(self._live, checkpoint.manifest)
         on_all_ranks(lambda: check_identity(path, checkpoint.manifest, self._identity()))
         if checkpoint.step > steps:

@@ -14,6 +14,7 @@ from torch import Tensor
 from gradtight._torch.optim import schedule_functions
 from gradtight.training.engine.ema import EMA
 from gradtight.training.engine.engine import BaseEngine
+from gradtight.training.fit.best import keepers_of
 from gradtight.training.fit.checkpoints.encoding import is_stateful
 from gradtight.training.rng import global_generators, preserved
 from gradtight.training.updater.updater import Updater
@@ -89,9 +90,11 @@ def plain(value: Any, depth: int = _DEEPEST) -> Any:
 
 def _general(engine: BaseEngine) -> Any:
     averages = [callback.decay for callback in engine.callbacks if isinstance(callback, EMA)]
+    watched = {f"KeepBest of {each.monitor}": each.mode for each in keepers_of(engine)}
     return plain(
         {
-            "engine": {"precision": engine.precision, "microbatches": engine.microbatches, "EMA decays": averages},
+            "engine": {"precision": engine.precision, "microbatches": engine.microbatches, "EMA decays": averages}
+            | watched,
             "phases": {
                 phase.name: {name: getattr(phase, name) for name in ("every", "start", "forward", "precision")}
                 | {"position": position, "when": phase.when is not None}
