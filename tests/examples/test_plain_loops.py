@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import Adam, AdamW
 
-from examples import cyclegan, sac, stylegan2, vits, vqgan, wgan_gp
+from examples import cyclegan, encodec, sac, stylegan2, vits, vqgan, wgan_gp
 from tests.training.runs import assert_same, seed
 
 STEPS = 40
@@ -111,7 +111,22 @@ def plain_sac(batches, actor, critics, log_alpha):
             target.data.lerp_(parameter.data, 0.02)
 
 
+def plain_encodec(batches, encoder, decoder, D, balancer):
+    opt_d, opt_g = Adam(D.parameters(), 3e-3), Adam([*encoder.parameters(), *decoder.parameters()], 3e-3)
+    for _, real in batches:
+        codes, commitment = encodec.quantise(encoder(real))
+        fake = decoder(codes)
+        step(opt_d, F.relu(1 - D(real)).mean() + F.relu(1 + D(fake.detach())).mean())
+        slopes = [torch.autograd.grad(loss, fake)[0] for loss in encodec.distances(real, fake, D).values()]
+        torch.autograd.backward([commitment, fake], [None, balancer(slopes)])
+        nn.utils.clip_grad_norm_(encoder.parameters(), 5)
+        nn.utils.clip_grad_norm_(decoder.parameters(), 10)
+        opt_g.step()
+        opt_g.zero_grad()
+
+
 CASES = [
+    (encodec, plain_encodec, {}),
     (wgan_gp, plain_wgan_gp, {}),
     (vits, plain_vits, {}),
     (cyclegan, plain_cyclegan, {}),
