@@ -70,8 +70,8 @@ def test_every_callback_fires_in_order(tmp_path):
     engine.fit(batches(2), steps=4, out=tmp_path, validate=lambda: {"x": 1}, validate_every=2, checkpoint_every=2)
 
     step = ["batch_start", "after_backward", "before_step", "after_step", "before_clear", "batch_end"]
-    epoch = [*step, *step, "after_validation", "epoch_end", "after_checkpoint"]
-    assert [name for name, _ in calls] == ["fit_start", "after_validation", *epoch, *epoch, "fit_end"]
+    epoch = [*step, *step, "after_validation", "after_log", "epoch_end", "after_checkpoint"]
+    assert [name for name, _ in calls] == ["fit_start", "after_validation", "after_log", *epoch, *epoch, "fit_end"]
     assert {name for name, _ in calls} == set(names)
     assert [rest for name, rest in calls if name == "epoch_end"] == [(0,), (1,)]
     assert dict(calls)["after_validation"] == ({"x": 1.0},)
