@@ -56,7 +56,7 @@ def test_vocode_keeps_the_length_and_writes_mono_at_the_runs_rate(trained, tmp_p
 def test_vocode_gives_the_sample_that_training_wrote(trained, tmp_path):
     samples = trained / "samples"
     assert gradtight("vocode", trained / "generator.safetensors", samples / "real.wav", tmp_path / "a.wav") == 0
-    assert (tmp_path / "a.wav").read_bytes() == (samples / "step-0000010.wav").read_bytes()
+    assert (soundfile.read(tmp_path / "a.wav")[0] == soundfile.read(samples / "step-0000010.wav")[0]).all()
 
 
 @pytest.mark.parametrize("name", ["b.wav", "b.FLAC"])

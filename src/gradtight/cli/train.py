@@ -42,6 +42,8 @@ def add_to(commands: Any) -> None:
         help="weight of an R1 penalty on the discriminators (default: none)",
     )
     add("--val-list", type=path_argument, metavar="FILE", help="recordings to validate on, one a line (default: a few)")
+    add("--keep-best", action="store_true", help="make the result that of the best validation, and not the last step's")
+    add("--patience", type=_STEPS, metavar="N", help="--keep-best, and stop after N validations with no better one")
 
     add = _recipe(recipes, "dcgan", "an image generator", "images, or of IDX files", _run_dcgan)
     add(
@@ -130,6 +132,8 @@ def _run_hifigan(options: argparse.Namespace) -> int:
         ema=options.ema,
         gradient_penalty=options.gradient_penalty,
         val_list=options.val_list,
+        keep_best=options.keep_best,
+        patience=options.patience,
     )
     return 0
 

@@ -21,7 +21,7 @@ def draw(metrics: Path, picture: Path) -> None:
         axes.set(title=title, xlabel="step")
         axes.grid(alpha=0.3)
         axes.legend(loc="upper right", fontsize="small")
-    with replacing(picture) as partial:
+    with replacing(picture, follows_link=False) as partial:
         figure.savefig(partial, dpi=90)
 
 

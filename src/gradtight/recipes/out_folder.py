@@ -47,20 +47,27 @@ def has_checkpoint(out: Path) -> bool:
     return bool(_manifests(out))
 
 
-def newest_step(out: Path) -> int:
-    """0 if there is no checkpoint."""
-    steps = (manifest.parent.name.removeprefix("step-") for manifest in _manifests(out))
-    return max((int(step) for step in steps if step.isdecimal()), default=0)
+def result_step(out: Path) -> int:
+    """The step that the weights files are of, or 0 if there is no checkpoint to tell."""
+    manifest = _newest_manifest(out)
+    if manifest.get("best") and manifest["config"].get("keep_best"):
+        manifest = next(iter(manifest["best"].values()))
+    return int(manifest.get("step", 0))
 
 
 def saved_config(out: Path) -> dict[str, Any] | None:
-    """The `config` of the newest checkpoint that has a readable one. `fit` reports those that do not."""
-    for manifest in _manifests(out):
+    return _newest_manifest(out).get("config")
+
+
+def _newest_manifest(out: Path) -> dict[str, Any]:
+    """Of those that are readable. `fit` reports the others."""
+    for path in _manifests(out):
         try:
-            return dict(json.loads(manifest.read_bytes())["config"])
+            manifest = dict(json.loads(path.read_bytes()))
+            return manifest | {"config": dict(manifest["config"])}
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
             continue
-    return None
+    return {}
 
 
 def _manifests(out: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """What the recipes share: a run's folder, from the first check to the last file."""
 
+import copy
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -51,6 +52,7 @@ class Run(gt.Callback):
     """Trains a generator and a discriminator, and keeps their weights and the curves up to date.
 
     `model` is what it takes to build the networks again. With an `average`, that is saved as the generator.
+    With `best`, the weights are those of the best validation, and otherwise those of the newest checkpoint.
     """
 
     def __init__(
@@ -60,8 +62,9 @@ class Run(gt.Callback):
         generator: nn.Module,
         discriminator: nn.Module,
         average: gt.EMA | None = None,
+        best: gt.KeepBest | None = None,
     ) -> None:
-        self.settings, self.model, self.average = settings, model, average
+        self.settings, self.model, self.average, self.best = settings, model, average, best
         self.networks = {"generator": generator, "discriminator": discriminator}
         self._saved_step: int | None = None
 
@@ -69,7 +72,7 @@ class Run(gt.Callback):
         self,
         engine: gt.Engine,
         loader: Loader,
-        validate: Callable[[], dict[str, float]],
+        validate: Callable[[], dict[str, Any]],
         *,
         steps: int,
         validate_every: int,
@@ -85,6 +88,7 @@ class Run(gt.Callback):
             raise gt.GradtightError(
                 f"--microbatches {settings.microbatches} is more than a process's batch of {loader.share}."
             )
+        engine.callbacks += filter(None, [self.average, self.best])
         if replicas.rank() == 0:
             engine.callbacks.append(self)
         common = {"batch_size": loader.batch_size, "seed": settings.seed, "precision": settings.precision}
@@ -102,7 +106,7 @@ class Run(gt.Callback):
             tensorboard=settings.tensorboard,
         )
 
-    def after_validation(self, engine: gt.Engine, metrics: dict[str, float]) -> None:
+    def after_validation(self, engine: gt.Engine, metrics: dict[str, Any]) -> None:
         if engine.step_count:
             self._draw_curves()
 
@@ -142,11 +146,18 @@ class Run(gt.Callback):
         return {key: config[key] for key in config if key in saved}
 
     def _save(self, step: int) -> None:
-        if step != self._saved_step:
-            with self.average.applied() if self.average else nullcontext():
-                for name, network in self.networks.items():
-                    weights.save(network, weights.path_of(self.settings.out, name), self.model)
-        self._saved_step = step
+        wanted = step if self.best is None or self.best.step is None else self.best.step
+        if wanted == self._saved_step:
+            return
+        out = self.settings.out
+        with self.average.applied() if self.average else nullcontext():
+            for name, network in self.networks.items():
+                if wanted != step:  # After a resume: a kill may have come between the best checkpoint and its weights.
+                    is_averaged = self.average is not None and network is self.average.module
+                    network = copy.deepcopy(network)
+                    gt.load_weights(network, out, name, ema=is_averaged, best=True)
+                weights.save(network, weights.path_of(out, name), self.model)
+        self._saved_step = wanted
 
     def _draw_curves(self) -> None:
         curves.draw(self.settings.out / "metrics.jsonl", self.settings.samples / "curves.png")

@@ -27,7 +27,7 @@ def generator_of(run: Path) -> Path:
 def save(network: nn.Module, path: Path, model: dict[str, Any]) -> None:
     # One entry, because the order of several varies, and equal runs should give equal files.
     metadata = {"gradtight": json.dumps({"format": FORMAT, **model})}
-    with replacing(path) as partial:
+    with replacing(path, follows_link=False) as partial:
         partial.write_bytes(safetensors.torch.save(network.state_dict(), metadata))
 
 

@@ -14,6 +14,7 @@ from gradtight.recipes.hifigan import data
 from gradtight.recipes.hifigan.exchange import choice, configs, pairs
 from gradtight.recipes.hifigan.mel import LogMel, whole_frames
 from gradtight.recipes.hifigan.presets import PRESETS
+from gradtight.recipes.hifigan.validation import validate
 from tests.recipes.folders import gradtight, recordings, rows, write_sound
 from tests.recipes.hifigan.published import (
     assert_same_sound,
@@ -33,7 +34,7 @@ TINY = PRESETS["tiny"]
 def no_pictures(monkeypatch):
     """They take most of a short run's time."""
     monkeypatch.setattr("gradtight.recipes.curves.draw", lambda *arguments: None)
-    monkeypatch.setattr("gradtight.recipes.hifigan.validation._draw", lambda *arguments, seconds: None)
+    monkeypatch.setattr("gradtight.recipes.hifigan.validation._draw", lambda *arguments, seconds: 0)
 
 
 @pytest.fixture
@@ -53,12 +54,43 @@ def write_mels(folder, recorded, preset, change=lambda mel: mel):
     return folder
 
 
+def test_a_run_stops_at_its_best_validation_which_is_what_is_heard_and_exported(train, tmp_path, monkeypatch, capsys):
+    def scripted(*arguments):
+        return validate(*arguments) | {"mel_l1": [3, 2, 4, 5][arguments[-1]]}
+
+    monkeypatch.setattr("gradtight.recipes.hifigan.train.validate", scripted)
+    source, run, short = write_official(tmp_path / "theirs"), tmp_path / "run", tmp_path / "short"
+    command = *train, "--preset", "tiny", "--init-from", source, "--ema", 0.5, "--validate-every", 1
+    assert gradtight(*command, "--out", short, "--steps", 1) == 0
+    assert gradtight(*command, "--out", run, "--patience", 2) == 0
+    assert rows(run)[-1]["step"] == 3 and capsys.readouterr().out.endswith("step-0000001.wav\n")
+    best = {name: (short / name).read_bytes() for name in ("generator.safetensors", "discriminator.safetensors")}
+    assert best == {name: (run / name).read_bytes() for name in best}
+
+    for name in best:  # as if a kill had come before they were written
+        (run / name).unlink()
+    assert gradtight(*command, "--out", run, "--patience", 2) == 0
+    assert best == {name: (run / name).read_bytes() for name in best} and rows(run)[-1]["step"] == 3
+    assert gradtight("export", run, tmp_path / "out", "--format", "official") == 0
+    assert gradtight("vocode", tmp_path / "out/g_00000001", run / "samples/real.wav", tmp_path / "a.wav") == 0
+    assert_same_sound(soundfile.read(tmp_path / "a.wav")[0], soundfile.read(run / "samples/step-0000001.wav")[0])
+
+    (short / "generator.safetensors").unlink()
+    (short / "generator.safetensors").symlink_to(run / "generator.safetensors")
+    assert gradtight(*command, "--out", short, "--steps", 2) == 0
+    assert (
+        best
+        == {name: (run / name).read_bytes() for name in best}
+        != {name: (short / name).read_bytes() for name in best}
+    )
+
+
 def test_published_weights_are_tuned_resumed_without_their_source_and_exported(train, tmp_path):
     source, whole, parts = write_official(tmp_path / "theirs"), tmp_path / "whole", tmp_path / "parts"
     command = *train, "--preset", "tiny", "--init-from", source, "--ema", 0.5, "--out"
     assert gradtight(*command, whole, "--steps", 2) == gradtight(*command, parts, "--steps", 1) == 0
     assert gradtight("vocode", source, whole / "samples/real.wav", tmp_path / "a.wav") == 0
-    assert (tmp_path / "a.wav").read_bytes() == (whole / "samples/step-0000000.wav").read_bytes()
+    assert_same_sound(soundfile.read(tmp_path / "a.wav")[0], soundfile.read(whole / "samples/step-0000000.wav")[0])
 
     shutil.rmtree(source.parent)
     assert gradtight(*command, parts, "--steps", 2) == 0

@@ -45,7 +45,7 @@ def train(settings: Settings, *, image_size: int | None = None, width: int = 64)
         run.Run(settings, model, generator, discriminator).fit(
             engine,
             loader,
-            lambda: validate(generator, settings.sample(engine.step_count, "png")),
+            lambda: validate(generator),
             steps=STEPS,
             validate_every=VALIDATE_EVERY,
             config={

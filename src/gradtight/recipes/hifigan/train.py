@@ -29,6 +29,8 @@ def train(
     ema: float | None = None,
     gradient_penalty: float = 0.0,
     val_list: Path | None = None,
+    keep_best: bool = False,
+    patience: int | None = None,
 ) -> None:
     with run.started(settings) as device:
         source = stored.find(path) if (path := run.first_weights(settings)) else None
@@ -66,10 +68,9 @@ def train(
             capture=settings.capture,
         )
         average = None if ema is None else gt.EMA(vocoder.generator, ema)
-        if average:
-            engine.callbacks.append(average)
+        best = gt.KeepBest("val/mel_l1", patience=patience) if keep_best or patience else None
 
-        def validate_result() -> dict[str, float]:
+        def validate_result() -> dict[str, Any]:
             with average.applied() if average else nullcontext():
                 return validate(vocoder, validation, given, settings, engine.step_count)
 
@@ -80,7 +81,7 @@ def train(
         )
         if source and not mels:
             _tell_of_spectrograms(source.preset, sizes)
-        run.Run(settings, model, vocoder.generator, discriminators, average).fit(
+        run.Run(settings, model, vocoder.generator, discriminators, average, best).fit(
             engine,
             loader,
             validate_result,
@@ -90,10 +91,18 @@ def train(
                 "gradient_penalty": gradient_penalty,
                 **run.fingerprint([one.path for one in training], [one.checksum for one in training], settings.data),
             },
-            optional={"ema": ema, **_optional_config(sizes, PRESETS[base], training, given)},
+            optional={
+                "ema": ema,
+                "keep_best": True if best else None,
+                **_optional_config(sizes, PRESETS[base], training, given),
+            },
         )
         run.say(f"The generator is {weights.path_of(settings.out, 'generator')}")
-        run.say(f"Listen to {settings.sample(engine.step_count, 'wav')}")
+        step = engine.step_count
+        if best and best.step is not None:
+            step = best.step
+            run.say(f"It is that of step {step}, whose val/mel_l1 of {best.value:.4g} is the best.")
+        run.say(f"Listen to {settings.sample(step, 'wav')}")
 
 
 def _start(settings: Settings, source: stored.Stored | None) -> tuple[Preset | None, str | None]:

@@ -43,7 +43,7 @@ class Audio:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """As a WAV file of 16 bits."""
-        frames = (self.channels().T * _FULL_SCALE).round().clamp(max=_FULL_SCALE - 1).short()
+        frames = (self.channels().T * _FULL_SCALE).floor().clamp(max=_FULL_SCALE - 1).short()  # as libsndfile does
         with replacing(Path(path), follows_link=False) as partial, wave.open(str(partial), "wb") as file:
             file.setparams((frames.shape[1], frames.element_size(), self.rate, 0, "NONE", ""))
             file.writeframes(frames.numpy().tobytes())

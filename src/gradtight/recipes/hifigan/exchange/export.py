@@ -39,7 +39,10 @@ def export(source: Path, folder: Path, format: str) -> list[str]:
     checksums = _replaceable(folder, files.name, config)
     checksums |= {files.name: hashlib.sha256(files.weights).hexdigest(), "config.json": _config_checksum(config)}
     config["gradtight"] = own | {"sha256": checksums}
-    with replacing(folder / "config.json") as config_file, replacing(folder / files.name) as weights_file:
+    with (
+        replacing(folder / "config.json", follows_link=False) as config_file,
+        replacing(folder / files.name, follows_link=False) as weights_file,
+    ):
         weights_file.write_bytes(files.weights)
         config_file.write_text(json.dumps(config, indent=2) + "\n")
     notes = _official_notes(model.preset) if format == "official" else []
@@ -76,7 +79,7 @@ def _official(model: stored.Stored) -> _Export:
     }
     buffer = io.BytesIO()
     torch.save({"generator": layouts.official_tensors(model.generator(), preset)}, buffer)
-    step = out_folder.newest_step(model.path.parent) if model.base else 0
+    step = out_folder.result_step(model.path.parent) if model.base else 0
     return _Export(f"g_{step:08}", buffer.getvalue(), config)
 
 
