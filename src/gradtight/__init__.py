@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gradtight.training.fit.best import KeepBest
     from gradtight.training.fit.engine import Engine
     from gradtight.training.fit.samples import Audio, Image
-    from gradtight.training.fit.weights import load_weights
+    from gradtight.training.fit.state.weights import load_weights
     from gradtight.training.updater.loss import Loss
     from gradtight.training.updater.updater import Update, Updater, minimize
 
@@ -50,7 +50,7 @@ _MODULES = {
     "Update": "training.updater.updater",
     "Updater": "training.updater.updater",
     "gather": "training.distributed.gather",
-    "load_weights": "training.fit.weights",
+    "load_weights": "training.fit.state.weights",
     "minimize": "training.updater.updater",
 }
 

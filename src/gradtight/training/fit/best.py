@@ -22,6 +22,10 @@ class KeepBest(Callback):
             started again, unless it is given more patience.
     """
 
+    value: float | None
+    step: int | None
+    _to_beat: float | None  # the best of the validations that count for patience
+
     def __init__(self, monitor: str, mode: Mode = "min", patience: int | None = None) -> None:
         if not (isinstance(monitor, str) and monitor.startswith("val/")):
             raise GradtightError(f"KeepBest watches a number of the validation: give 'val/NAME', not {monitor!r}.")
@@ -48,9 +52,7 @@ class KeepBest(Callback):
     # The rest is for `fit`, and no part of the public API.
 
     def start_over(self) -> None:
-        self.value: float | None = None
-        self.step: int | None = None
-        self._to_beat: float | None = None  # the best of the validations that count for patience
+        self.value = self.step = self._to_beat = None
         self._waited = 0
 
     def has_run_out(self) -> bool:

@@ -37,7 +37,7 @@ class Audio:
 
     def channels(self) -> Tensor:
         """As (channels, samples), clipped to the range from -1 to 1."""
-        sound = torch.atleast_2d(self.samples.squeeze())
+        sound: Tensor = torch.atleast_2d(self.samples.squeeze())
         sound = sound / _FULL_SCALE if sound.dtype == torch.int16 else sound.float()
         return (sound.T if len(sound) > sound.shape[1] else sound).nan_to_num().clamp(-1, 1)
 

@@ -28,7 +28,7 @@ from gradtight.training.fit.state.history import History
 from gradtight.training.fit.state.identity import add_missing_groups, changed_identity, check_identity, identity
 from gradtight.training.fit.state.registry import Entry, entry_of
 from gradtight.training.fit.state.unnamed import Unnamed, runs_trained_network
-from gradtight.training.fit.weights import averaged_modules
+from gradtight.training.fit.state.weights import averaged_modules
 from gradtight.training.rng import branch, get_states, preserved, set_states
 
 # What was still to do after a step when it was saved.
