@@ -74,7 +74,12 @@ def is_lookup(node: Node) -> bool:
 
 def is_named_as_layer(node: Node) -> bool:
     """A product, convolution, embedding, normalisation or recurrence, or a Function that is called after one."""
-    return _LAYER.search(type(node).__name__) is not None
+    return _names_layer(type(node).__name__)
+
+
+@lru_cache(1024)
+def _names_layer(name: str) -> bool:
+    return _LAYER.search(name) is not None
 
 
 def is_layer(node: Node) -> bool:

@@ -79,7 +79,9 @@ def tensors_near_top(tree: Any, depth: int, most: int | None = None) -> list[Ten
     found: list[Tensor] = []
     if depth:
         for item in islice(_items(tree), most):
-            if type(item) not in _SCALARS:
+            if isinstance(item, Tensor):
+                found.append(item)
+            elif type(item) not in _SCALARS:
                 found += tensors_near_top(item, depth - 1, most)
     return found
 

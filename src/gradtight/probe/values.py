@@ -15,7 +15,8 @@ _SAMPLES = 512
 
 def dense(tensor: Tensor) -> Tensor:
     """The real numbers that this process holds of a tensor, which may be sharded, sparse or complex."""
-    tensor = local_part(tensor).detach()
+    if type(tensor) is not Tensor or tensor.requires_grad:
+        tensor = local_part(tensor).detach()
     if tensor.layout is not torch.strided:
         tensor = sparse_values(tensor) if tensor.is_sparse else tensor.values()
     if tensor.is_complex():

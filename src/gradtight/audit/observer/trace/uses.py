@@ -25,9 +25,11 @@ class ParameterUses:
         """These tensors have gone into one operation."""
         registry = self._registry
         params = [leaf.param for leaf in map(registry.find, inputs) if leaf]
+        if not params:
+            return
         if first := [param for param in params if param not in self.sites]:
             self.sites.update(dict.fromkeys(first, call_site()))
-        if not 0 < len(params) < len(inputs):
+        if len(params) == len(inputs):
             return
         if not any(tensor.grad_fn or self._taints.of(tensor) for tensor in inputs if not registry.find(tensor)):
             self._first_layers.update(param for param in params if param.owners)

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from gradtight._torch.node_kinds import is_custom, label, operation
@@ -19,7 +20,7 @@ from gradtight.audit.rules.non_finite import NanOrigin, NonFiniteLoss, SuspectSt
 from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
 from gradtight.probe.sites import Site, call_site
-from gradtight.probe.values import dense, extremes, is_finite
+from gradtight.probe.values import dense, extremes, is_finite, is_on_host
 
 # Nodes whose derivative is infinite somewhere, and functions whose value is.
 _SINGULAR = frozenset(
@@ -45,6 +46,11 @@ class _NodeHooks:
         self._sums: list[tuple[NanOrigin, list[Tensor], list[Tensor]]] = []
         self._handles = [node.register_hook(partial(hooks.run, self._note, origin)) for node, origin in origins]
 
+    @property
+    def suspect(self) -> bool:
+        """On the host a finite result is dropped at once, which spares the next step its gradient's norm."""
+        return bool(self._sums)
+
     def remove(self) -> None:
         while self._handles:
             self._handles.pop().remove()
@@ -55,7 +61,9 @@ class _NodeHooks:
         )
 
     def _note(self, origin: NanOrigin, made: Gradients, given: Gradients) -> None:
-        self._sums.append((origin, _sums(made), _sums(given)))
+        sums = _sums(made)
+        if not all(is_on_host(total) and math.isfinite(total.item()) for total in sums):
+            self._sums.append((origin, sums, _sums(given)))
 
 
 class _Evidence(NamedTuple):
@@ -93,12 +101,14 @@ class OriginProbe(Probe):
         if not call.finite:
             self._note_loss(call.site)
         self._in_forward = None
-        if hooks:
+        if hooks and not all(map(is_on_host, call.losses)):
             self.observed.sampling.suspect()
 
     def backward_end(self, call: BackwardCall, error: BaseException | None) -> None:
         if hooks := self._evidence[-1].hooks:
             hooks.remove()
+            if hooks.suspect:
+                self.observed.sampling.suspect()
 
     def step_ready(self, step: LiveStep) -> None:
         if step.event and (step.event.norm is None or not math.isfinite(step.event.norm)):
@@ -160,7 +170,7 @@ def _is_singular(node: Node) -> bool:
 
 
 def _sums(gradients: Gradients) -> list[Tensor]:
-    return [dense(gradient).float().sum() for gradient in gradients if gradient is not None]
+    return [dense(gradient).sum(dtype=torch.float32) for gradient in gradients if gradient is not None]
 
 
 def _all_finite(sums: list[Tensor]) -> bool:
