@@ -1,11 +1,13 @@
 """The state of autograd's engine, and the modes that stand between a program and torch's operations."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
+import torch.utils._python_dispatch
 
-from gradtight._torch.check import alias, require
+from gradtight._torch.check import alias, guarded, require
 from gradtight._torch.patching import Patch
 
 # Autograd numbers nodes as it makes them, on each thread apart. This is the number that the next one will get.
@@ -22,6 +24,13 @@ DisableTorchFunction = alias("torch._C.DisableTorchFunction")
 RUN_BACKWARD = "_engine_run_backward"
 """Every alias of `backward` and `grad` ends in this function of `torch.autograd`, however early it was imported."""
 require(f"torch.autograd.{RUN_BACKWARD}", "torch.autograd._is_checkpoint_valid")
+
+# A dispatch mode sees each aten operation, those of a backward too. It is documented, but has no public module.
+DispatchMode = alias("torch.utils._python_dispatch.TorchDispatchMode")
+innermost_dispatch_mode: Callable[[], Any] = alias("torch.utils._python_dispatch._get_current_dispatch_mode")
+without_innermost_dispatch_mode: Callable[[], Any] = alias("torch.utils._python_dispatch._pop_mode_temporarily")
+# Takes a GPU's index and a graph's pool. After a failed capture the allocator would go on serving that capture.
+end_allocating_to_pool = alias("torch._C._cuda_endAllocateToPool", rare=True)
 
 _graph_task_id = alias("torch._C._current_graph_task_id")
 _dispatch_mode_count = alias("torch._C._len_torch_dispatch_stack")
@@ -40,6 +49,13 @@ def is_capturing() -> bool:
 def is_transformed() -> bool:
     """Whether tensors stand in for others here, or something would take note of operations on them."""
     return bool(is_in_functorch() or _dispatch_mode_count() or is_capturing() or torch.jit.is_tracing())
+
+
+@cache
+@guarded
+def arguments_of(operation: Any) -> list[tuple[str, bool]]:
+    """The name of each argument of an aten operation, and whether it is written."""
+    return [(each.name, bool(each.alias_info and each.alias_info.is_write)) for each in operation._schema.arguments]
 
 
 def allowing_inputs() -> Patch:

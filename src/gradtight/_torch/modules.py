@@ -21,6 +21,10 @@ non_persistent_buffers: Callable[[nn.Module], set[str]] = getter("torch.nn.Modul
 forward_pre_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._forward_pre_hooks")
 forward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._forward_hooks")
 backward_hooks: Callable[[nn.Module], dict[int, Any]] = getter("torch.nn.Module()._backward_hooks")
+GLOBAL_MODULE_HOOKS: list[dict[int, Any]] = [
+    alias(f"torch.nn.modules.module._global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 
 # Batch norm and instance norm have no public base, and of this spectral norm only the function that adds it is public.
 NormBase = alias("torch.nn.modules.batchnorm._NormBase")

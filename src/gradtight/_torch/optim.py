@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from gradtight._torch.check import require
+from gradtight._torch.check import alias, guarded, require
 
 FIND_OVERFLOW = "_check_inf_per_device"
 """Ahead of a fused step, a `GradScaler` runs its unscaling with a factor of 1 in this method, to find overflows."""
@@ -14,6 +14,18 @@ require(f"torch.amp.GradScaler.{FIND_OVERFLOW}")
 PRIVATE_SCHEDULER_SETTINGS = ("_schedulers", "_milestones", "_schedule_phases")
 LAST_RATES = "_last_lr"
 SCALER_POSITION = ("scale", "_growth_tracker")
+# The attributes of a scaler that a CUDA graph holds on to.
+SCALER_SETTINGS = ("_scale", "_growth_tracker", "_growth_factor", "_backoff_factor", "_growth_interval", "_enabled")
+
+# torch can register a hook round a step, but cannot list those that are there.
+GLOBAL_STEP_HOOKS: list[dict[int, Any]] = [
+    alias(f"torch.optim.optimizer._global_optimizer_{when}_hooks") for when in ("pre", "post")
+]
+
+
+@guarded
+def step_hooks(optimizer: Any) -> list[dict[int, Any]]:
+    return [optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks]
 
 
 def nested_schedulers(scheduler: Any) -> Iterator[Any]:

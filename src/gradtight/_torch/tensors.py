@@ -17,6 +17,7 @@ use_count: Callable[[Tensor], int] = alias("torch.Tensor._use_count", rare=True)
 storage_id: Callable[[Tensor], int] = alias("torch._C._storage_id")
 # What `register_hook` has put on a tensor, or None.
 gradient_hooks = getter("torch.Tensor._backward_hooks")
+accumulation_hooks = getter("torch.Tensor._post_accumulate_grad_hooks")
 
 # The public `values` and `indices` refuse a sparse tensor that is not coalesced, as gradients seldom are.
 sparse_values: Callable[[Tensor], Tensor] = alias("torch.Tensor._values", rare=True)

@@ -11,6 +11,7 @@ import torch
 from gradtight._torch.autograd import RUN_BACKWARD, next_sequence_nr
 from gradtight._torch.nodes import Node, sequence_nr
 from gradtight.training.autograd.graph import Graph
+from gradtight.training.watcher import unwatched
 
 # A backward with create_graph also makes nodes that no loss keeps, so the other thread's clock has run on by a few
 # times the graph's size since it made the oldest node that the graph holds.
@@ -21,7 +22,9 @@ def nodes_on_our_clock(graph: Graph) -> set[Node]:
     """Those that this thread made. None are, if the program has built the graph on several threads of its own."""
     ours = set(graph.children)
     for device in {leaf.device for leaf in graph.leaves}:
-        if (latest := _clock_of_backward(device)) is not None:
+        with unwatched():
+            latest = _clock_of_backward(device)
+        if latest is not None:
             recent = range(latest - _NODES_MADE_FOR_EACH_KEPT * len(graph.children), latest)
             ours = {node for node in ours if sequence_nr(node) not in recent}
     pairs = ((node, child) for node in ours for child, _ in graph.children[node] if child in ours)

@@ -18,13 +18,17 @@ from gradtight.training import options
 from gradtight.training.devices import devices_of
 from gradtight.training.engine.batch_run import BatchRun
 from gradtight.training.engine.callbacks import Callback
+from gradtight.training.engine.capture.capture import Capture, commit
+from gradtight.training.engine.capture.device import CudaDevice
+from gradtight.training.engine.ema import EMA
 from gradtight.training.engine.microbatches.cutting import Split, cut
 from gradtight.training.engine.phase import Phase
 from gradtight.training.engine.precision import Precision, autocast
 from gradtight.training.engine.setup import Setup
 from gradtight.training.rng import reseed_rnn_dropout
 from gradtight.training.updater import buffer_guard
-from gradtight.training.updater.updater import Update, Updater
+from gradtight.training.updater.updater import Outcome, Update, Updater
+from gradtight.training.watcher import watcher
 
 
 class BaseEngine:
@@ -75,38 +79,38 @@ class BaseEngine:
         self.capture = capture
         self.step_count = self.replays = 0
         self.is_asked_to_stop = False
-        self.forward, self._split = forward, split
+        self.forward, self.split = forward, split
         self._setup: Setup | None = None
+        self._capture: Capture | None = None
+        self.has_warned_of_capture = False
         self._lists: dict[int, bool] = {}  # what cutting has learned from earlier batches
         self._has_lacked_a_loss = False  # a phase's loss has returned None
         for phase in self.phases:
             phase.updater.prepare_for_phase(phase.start + phase.every - 1, "fp16" in (precision, phase.precision))
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_setup": None}  # a copy works it out anew, for its own parameters
+        return vars(self) | {"_setup": None, "_capture": None}  # a copy works it out anew, for its own parameters
+
+    @property
+    def step_count(self) -> int:
+        """The batches so far."""
+        if active := watcher():
+            active.note_step_count()
+        return vars(self)["step_count"]  # type: ignore[no-any-return]
+
+    @step_count.setter
+    def step_count(self, count: int) -> None:
+        vars(self)["step_count"] = count
 
     def step(self, batch: Any) -> dict[str, Update]:
         """Run the phases that are due, and return the updates of those that ran."""
         setup = self._current_setup()
         self.notify("batch_start", batch)
-        buffer_guard.begin()
         due = [phase for phase in self.phases if phase.is_scheduled(self.step_count)]
-        parts = cut(batch, self.microbatches, self._split, setup.group, self._lists)
-        losses = BatchRun(setup, parts, due)
-        updates = {}
-        for position, phase in enumerate(due):
-            if phase.when is not None and not all(setup.group.all_gather(bool(phase.when(self.step_count)))):
-                continue
-            updater = phase.updater
-            notify = partial(self._notify_of, phase) if self.callbacks else None
-            with record_function(f"gradtight::{phase.name}") if is_profiling() else nullcontext():
-                call = losses.accumulate(position, updater.plan(samples=parts.size))
-                outcome = updater.run(call, notify, losses.accumulate_again)
-            if call is None:
-                self._has_lacked_a_loss = True
-                continue
-            updates[phase.name] = updater.commit(outcome)
-            losses.note_changed(outcome.changed)
+        if self.capture and self._capture:
+            updates = self._capture.step(batch, due)
+        else:
+            updates = self.run_phases(batch, due, self.is_wanted, commit)
         self._move_batch_schedulers(updates)
         self.step_count += 1
         self.notify("batch_end", batch, updates)
@@ -122,7 +126,40 @@ class BaseEngine:
         parameters = (each for updater in self.updaters.values() for each in updater.parameters())
         return autocast(self.precision, devices_of(parameters, self.modules.values())[0])
 
-    # The rest is for `fit`, and no part of the public API.
+    # The rest is for `fit` and for capture, and no part of the public API.
+
+    def run_phases(
+        self,
+        batch: Any,
+        due: Sequence[Phase],
+        is_wanted: Callable[[Phase], bool],
+        finish: Callable[[Phase, Outcome], Update],
+    ) -> dict[str, Update]:
+        """The part of a step that a graph can hold, if `is_wanted` and `finish` are put off."""
+        setup = self._setup
+        assert setup is not None
+        buffer_guard.begin()
+        parts = cut(batch, self.microbatches, self.split, setup.group, self._lists)
+        losses = BatchRun(setup, parts, due)
+        updates = {}
+        for position, phase in enumerate(due):
+            if not is_wanted(phase):
+                continue
+            updater = phase.updater
+            notify = partial(self._notify_of, phase) if self.callbacks else None
+            with record_function(f"gradtight::{phase.name}") if is_profiling() else nullcontext():
+                call = losses.accumulate(position, updater.plan(samples=parts.size))
+                outcome = updater.run(call, notify, losses.accumulate_again)
+            if call is None:
+                self._has_lacked_a_loss = True
+                continue
+            updates[phase.name] = finish(phase, outcome)
+            losses.note_changed(outcome.changed)
+        return updates
+
+    def is_wanted(self, phase: Phase) -> bool:
+        assert self._setup is not None
+        return phase.when is None or all(self._setup.group.all_gather(bool(phase.when(self.step_count))))
 
     def notify(self, event: str, *arguments: Any) -> None:
         """Call the method of this name on each callback."""
@@ -141,10 +178,17 @@ class BaseEngine:
     def _current_setup(self) -> Setup:
         if self._setup is None or not self._setup.is_current():
             self._setup = Setup(list(self.updaters.values()), self.forward, self.precision, self.modules, self.state)
+            self._capture = None
+        if self.capture and self._capture is None and (device := CudaDevice.of(self._setup.device)):
+            self._capture = Capture(self, device)
         return self._setup
 
     def _notify_of(self, phase: Phase, event: str) -> None:
-        self.notify(event, phase)
+        if event == "after_step" and (active := watcher()):  # only an EMA is left to hear it
+            if any(isinstance(each, EMA) for each in self.callbacks):
+                active.update(self, partial(self.notify, event, phase))
+        else:
+            self.notify(event, phase)
 
     def _move_batch_schedulers(self, updates: dict[str, Update]) -> None:
         """Once a batch, even for an Updater that was not due, but not for one that skipped all of its steps."""

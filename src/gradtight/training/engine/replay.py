@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradtight._torch.autograd import is_capturing
 from gradtight._torch.pytree import map_tensors, tensors_in
 from gradtight.errors import GradtightError
 from gradtight.training import calls
@@ -15,6 +16,7 @@ from gradtight.training.engine.microbatches.buffers import ModuleState, PartBuff
 from gradtight.training.engine.precision import Precision, rounding
 from gradtight.training.engine.setup import Setup
 from gradtight.training.updater.buffer_guard import unseen_modules
+from gradtight.training.watcher import eager_only
 
 # How far a replay may be from the first run, as a share of its norm, for some kernels sum in no fixed order. In 16 bits
 # or TF32 a few roundings come to more than that.
@@ -81,7 +83,7 @@ class ReplayState:
 def as_at_first(replayed: Any, first: Any, precision: Precision) -> Any:
     """The replayed outputs, with the first run's own tensors wherever no graph is needed. The rest must agree."""
     pairs = list(zip(tensors_in(replayed), firsts := tensors_in(first), strict=False))
-    agree = (_agree(again, once, precision) for again, once in pairs if once.requires_grad)
+    agree = (_agree(again, once, precision) is not False for again, once in pairs if once.requires_grad)
     if len(pairs) < len(firsts) or not all(agree):
         raise GradtightError(
             "The forward gave other values when it was replayed for a microbatch. If it draws from a random "
@@ -93,10 +95,11 @@ def as_at_first(replayed: Any, first: Any, precision: Precision) -> Any:
     return map_tensors(lambda again: next(chosen, again), replayed)
 
 
+@eager_only
 def _agree(again: Tensor, once: Tensor, precision: Precision) -> bool:
     if again.shape != once.shape:
         return False
-    if again.layout != torch.strided or torch.equal(again, once):
+    if again.layout != torch.strided or is_capturing() or torch.equal(again, once):
         return True
     share = max(TOLERANCE, ROUNDINGS * rounding(precision, once))
     wide = torch.promote_types(once.dtype, torch.float32)

@@ -18,6 +18,7 @@ from torch.amp.grad_scaler import GradScaler
 from gradtight.errors import GradtightError
 from gradtight.training.discovery import instances_of
 from gradtight.training.dtensors import mixing_shards_and_tensors
+from gradtight.training.watcher import watcher
 
 _WRAPPERS = [
     ("lightning.pytorch.core.optimizer", "LightningOptimizer"),
@@ -85,7 +86,9 @@ class Adapter:
 
     def step(self, closure: Callable[[], Any] | None) -> None:
         # Not scaler.step: that would tell a wrapper of an overflow, but not the fused optimizer inside it.
-        if closure is None:
+        if active := watcher():
+            active.update(self.optimizer, self.optimizer.step)
+        elif closure is None:
             self.optimizer.step()
         else:
             self.optimizer.step(closure)

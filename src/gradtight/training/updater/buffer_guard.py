@@ -19,6 +19,7 @@ from gradtight._torch.modules import own_parameters
 from gradtight._torch.tensors import foreach_norm, version_of
 from gradtight.training import buffers, calls
 from gradtight.training.buffers import Saved, modules_with_buffers
+from gradtight.training.watcher import eager_only
 
 _FLOATS = {torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
@@ -61,6 +62,7 @@ def unseen_modules() -> list[nn.Module]:
     return [*_never_called, *(module for network in calls.traced for module in modules_with_buffers(network))]
 
 
+@eager_only
 def begin() -> None:
     """The buffers are as they should be."""
     calls.begin_anew()
@@ -83,6 +85,7 @@ def pass_if_finite(norm: Tensor) -> bool:
     return True
 
 
+@eager_only
 def mend(is_lost: bool | Tensor) -> list[str]:
     """Put back what has been poisoned since `begin`, and name it.
 
@@ -106,6 +109,7 @@ def _copies() -> list[list[Saved]]:
     return [[each for each in saved if not each.is_on_trial() or each.has_moved()] for saved in copies]
 
 
+@eager_only
 def _before_call(network: nn.Module, *_: object) -> None:
     global _is_needed
     if not (modules := modules_with_buffers(network)):

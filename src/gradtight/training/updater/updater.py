@@ -38,6 +38,7 @@ from gradtight.training.updater.closure import Closure, needs_closure, takes_clo
 from gradtight.training.updater.health import Health, NonFinite
 from gradtight.training.updater.loss import AnyLoss, Figures, unpacked
 from gradtight.training.updater.stray_gradients import UPDATES_BETWEEN_CHECKS, StrayGradients
+from gradtight.training.watcher import unwatched, watcher
 
 Interval = Literal["update", "batch", "epoch", "plateau"]
 Notify = Callable[[str], None]  # takes the name of a Callback's method
@@ -123,7 +124,7 @@ class Updater:
         self.updates = 0
         self._adapter = adapter_for(optimizer, owner)
         clipping.check_norm_limit(owner, clip_norm, self.parameters())
-        self._buffer = AccumulationBuffer()
+        self.window = AccumulationBuffer()
         self._health = Health(owner)
         self._needs_closure = needs_closure(self.inner_optimizer)
         self._takes_closure = self._needs_closure or (optimizer is self.inner_optimizer and takes_closure(optimizer))
@@ -177,7 +178,7 @@ class Updater:
     def flush(self) -> Update:
         """Step on a window that is only partly filled. With an empty one, do nothing."""
         self.refresh_parallel_plan()
-        figures, has_calls = self._buffer.figures or _no_figures(), self._buffer.calls > 0
+        figures, has_calls = self.window.figures or _no_figures(), self.window.calls > 0
         grads = self._close_window()  # even an empty one, for the other ranks wait
         if not has_calls:
             return Update(False, False, *figures, None)
@@ -220,7 +221,7 @@ class Updater:
             "accumulate": self.accumulate,
             "updates": self.updates,
             "skips": self._health.skips,
-            "window": self._buffer.state_dict(self.parameters()),
+            "window": self.window.state_dict(self.parameters()),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -232,7 +233,7 @@ class Updater:
         if self._adapter.framework_scaler and state.get("framework_scaler"):
             self._adapter.framework_scaler.load_state_dict(state["framework_scaler"])
         self.updates, self._health.skips = state["updates"], state["skips"]
-        self._buffer.load_state_dict(state["window"], self.parameters())
+        self.window.load_state_dict(state["window"], self.parameters())
 
     # The rest is for gradtight's own loops, and no part of the public API.
 
@@ -262,16 +263,17 @@ class Updater:
                 f"{self.owner} evaluates its loss several times a step, and a tensor cannot be evaluated again. "
                 "Put it in a gt.Phase of a gt.Engine."
             )
-        if self._buffer.calls >= self.accumulate:  # an exception came between the last call and its step
-            self._buffer = AccumulationBuffer()
-        closes_window = self._buffer.calls + 1 == self.accumulate
+        if self.window.calls >= self.accumulate:  # an exception came between the last call and its step
+            self.window = AccumulationBuffer()
+        closes_window = self.window.calls + 1 == self.accumulate
         plan = CallPlan(self.accumulate, closes_window, weight, samples)
         return Accumulator(plan, self._adapter, self.parallel)
 
     def run(self, call: Accumulator | None, notify: Notify | None = None, evaluate: Evaluate | None = None) -> Outcome:
         """Add a call's gradient to the window, and step if that closes it. None is a call without a loss."""
         if call is None:
-            outcome = Outcome(Update(False, True, *_no_figures(), None))
+            with unwatched():
+                outcome = Outcome(Update(False, True, *_no_figures(), None))
         else:
             closure = None
             if evaluate and self._takes_closure:
@@ -284,7 +286,7 @@ class Updater:
                 if call.plan.closes_window:
                     outcome = self._step(self._close_window(), call.figures, notify, closure)
         # A step checks the buffers with its gradient, but a callback or a closure may run a network after that.
-        if (outcome.update.grad_norm is None or notify or self._takes_closure) and self._checks_finite():
+        if (outcome.update.grad_norm is None or notify or self._takes_closure) and self.checks_finite():
             self._health.mended = buffer_guard.mend(outcome.update.loss) or self._health.mended
         return outcome
 
@@ -312,23 +314,33 @@ class Updater:
             self._adapter.take_scaler(GradScaler(self.parameters()[0].device.type))
         self._health.patience += steps_to_wait
 
+    def checks_finite(self) -> bool:
+        return self.nonfinite != "ignore" or self._adapter.scaler is not None
+
+    def note_changed(self, weights: Sequence[Tensor]) -> None:
+        """A step has changed these weights, so their old graphs and 16-bit copies are stale."""
+        self._record.note(weights)
+        # A fused optimizer leaves the versions as they were, which blinds torch's own check for stale graphs.
+        torch.autograd.graph.increment_version(weights)
+        torch.clear_autocast_cache()
+
     def has_begun(self) -> bool:
         """Whether it has stepped, or holds a gradient to step on."""
-        return bool(self.updates or self._buffer.calls)
+        return bool(self.updates or self.window.calls)
 
     def refuse_if_all_skipped(self) -> None:
         """For the end of a run with no step, which was too short for the Updater to give up by itself."""
         self._health.refuse_if_all_skipped(self.parallel.group)
 
     def _add_to_window(self, call: Accumulator, notify: Notify | None) -> None:
-        self._buffer.add(call, self._framework_scale())
+        self.window.add(call, self._framework_scale())
         if notify:
-            with Installed(self.parallel.parameters, {} if self.parallel.is_sharded else self._buffer.so_far()):
+            with Installed(self.parallel.parameters, {} if self.parallel.is_sharded else self.window.so_far()):
                 notify("after_backward")
 
     def _close_window(self) -> Gradients:
         """Empty the window, and give its mean over the calls and the ranks."""
-        buffer, self._buffer = self._buffer, AccumulationBuffer()
+        buffer, self.window = self.window, AccumulationBuffer()
         return buffer.mean(self.accumulate, self.parallel, self._framework_scale())
 
     def _step(self, grads: Gradients, figures: Figures, notify: Notify | None, closure: Closure | None) -> Outcome:
@@ -360,14 +372,17 @@ class Updater:
         """The norm, and whether the gradient is finite. This is where a step waits for the device."""
         grads = [grad for parameter in parameters if (grad := parameter.grad) is not None]
         norm = self._norm_of(grads)
-        if not self._checks_finite() or buffer_guard.pass_if_finite(norm):
+        if not self.checks_finite():
             return norm, True
-        norm, is_finite = clipping.checked_norm(grads, norm)
+        if (active := watcher()) and active.is_capturing:
+            active.assume_finite(norm)
+            return norm, True
+        with unwatched():
+            if buffer_guard.pass_if_finite(norm):
+                return norm, True
+            norm, is_finite = clipping.checked_norm(grads, norm)
         self._health.mended = buffer_guard.mend(not is_finite) or self._health.mended
         return norm, is_finite
-
-    def _checks_finite(self) -> bool:
-        return self.nonfinite != "ignore" or self._adapter.scaler is not None
 
     def _step_optimizer(self, grads: Gradients, closure: Closure | None) -> list[Tensor]:
         """Returns the weights that changed. Their old graphs and 16-bit copies are stale before a callback runs."""
@@ -381,10 +396,7 @@ class Updater:
         changed = list(grads)
         if self.parallel.is_sharded:
             changed = [leaf for leaf, parameter in self.parallel.leaves().items() if parameter in grads]
-        self._record.note(changed)
-        # A fused optimizer leaves the versions as they were, which blinds torch's own check for stale graphs.
-        torch.autograd.graph.increment_version(changed)
-        torch.clear_autocast_cache()
+        self.note_changed(changed)
         return changed
 
     def _evaluate_again(self, evaluate: Evaluate) -> Accumulator:
