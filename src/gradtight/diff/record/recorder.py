@@ -197,8 +197,8 @@ class Recorder:
             unchecked=list(self._interval.unchecked),
             replayed=replayed,
         )
-        last = [each.hash for each in known.updates] or [None] * len(parameters)
-        weights = changes([value_of(parameter) for parameter in parameters], last)
+        last: list[int | None] = [each.hash for each in known.updates]
+        weights = changes([value_of(parameter) for parameter in parameters], last or [None] * len(parameters))
         gradients = [] if replayed else [_gradients(parameters, call.grad_scale)]
         inputs, backwards = list(self._interval.inputs), list(self._interval.backwards)
         return _OpenStep(call, known, step, inputs, backwards, weights, gradients, buffers)

@@ -11,7 +11,7 @@ from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.hooks import Hooks
 from gradtight.tracing.operations import Tracer
 
-# The first iteration ends when an optimizer steps again, which one that is made anew at each step never does.
+# The first iteration ends when every optimizer has stepped or one steps again. A program may make new ones for ever.
 LONGEST_ITERATION = 8
 
 
@@ -22,6 +22,7 @@ class Zooming:
         self._steps = steps
         self._index = 0
         self._first_iteration: list[OptimizerLayout] | None = []
+        self._optimizers_made = 0
         self._failed = False
         # What goes wrong here costs a step its detail, and not the run its verdict.
         self._hooks = outer.enter_context(Hooks(failed=self._fail))
@@ -30,7 +31,7 @@ class Zooming:
         self._terms = LossTerms(self._hooks)
         self._calls.wanted = True
         # The tracer must know how to keep out of the compiler, which torch loads with the first optimizer.
-        self._hooks.around(Optimizer, "__init__", lambda *_, **__: True, lambda *_: self._guard())
+        self._hooks.around(Optimizer, "__init__", lambda *_, **__: True, self._optimizer_made)
         self._hooks.run(self._guard)
 
     def backward_begin(self, call: BackwardCall) -> None:
@@ -44,15 +45,16 @@ class Zooming:
 
     def take(self, layout: OptimizerLayout) -> Zoom | None:
         """What was seen since the last step. This one was taken by the optimizer of `layout`."""
-        if not self._calls.wanted:
-            zoom = None
-        else:
+        zoom = None
+        if self._calls.wanted:
             zoom = self._hooks.run(lambda: Zoom(*self._calls.take(), self._terms.take()))
+        if self._first_iteration is not None and layout in self._first_iteration:
+            self._first_iteration = None
+        kept = self._is_wanted() and not self._failed
         if self._first_iteration is not None:
             self._first_iteration.append(layout)
-            if self._first_iteration.count(layout) > 1 or self._index == LONGEST_ITERATION:
+            if len(self._first_iteration) in (self._optimizers_made, LONGEST_ITERATION):
                 self._first_iteration = None
-        kept = self._is_wanted() and not self._failed
         self._index += 1
         self._failed = False
         self._calls.wanted = self._is_wanted()
@@ -61,6 +63,10 @@ class Zooming:
 
     def _is_wanted(self) -> bool:
         return self._first_iteration is not None or any(0 <= step - self._index <= ZOOM_LEAD for step in self._steps)
+
+    def _optimizer_made(self, *_: object) -> None:
+        self._optimizers_made += 1
+        self._guard()
 
     def _guard(self) -> None:
         self._tracer.guard_compiler()

@@ -73,7 +73,7 @@ class Index:
 
     def having(self, values: Sequence[Value]) -> list[Call]:
         """Those with any of these, in their order."""
-        found = {}
+        found: dict[int, Call] = {}
         for value in values:
             reach = 1 - (self._rtol or SKETCH_NOISE)
             low, high = bisect_left(self._norms, _norm(value) * reach), bisect_right(self._norms, _norm(value) / reach)
