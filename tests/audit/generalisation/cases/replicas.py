@@ -162,7 +162,7 @@ def ranks_draw_the_same_batches(fault):
 def shards_of_a_layer_see_the_same_batches():
     data = torch.randn(8, 8, 4)
     torch.manual_seed(1 + dist.get_rank())
-    shard = nn.Linear(4, 4, bias=False)
+    shard = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4, bias=False))
     optimizer = sgd(shard)
     for x in data:
         part = shard(x)
