@@ -37,11 +37,6 @@ def moved(batch: Any, device: torch.device) -> Any:
     return map_leaves(move, batch, _can_move)
 
 
-def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being captured. Nothing is computed meanwhile, so no value can be read."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
 def _can_move(item: object) -> bool:
     return callable(getattr(type(item), "to", None)) and not isinstance(item, nn.Module)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gradtight.training.devices import is_capturing
+from gradtight._torch.autograd import is_capturing
 
 GENERATOR_TYPES = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
@@ -89,7 +89,7 @@ def reseed_rnn_dropout(devices: Iterable[torch.device]) -> None:
     every run sets the generator at the same points. Without such an RNN this changes nothing.
     """
     for device in devices:
-        if device.type == "cuda" and not is_capturing(device):
+        if device.type == "cuda" and not is_capturing():
             torch.cuda.set_rng_state(torch.cuda.get_rng_state(device), device)
 
 

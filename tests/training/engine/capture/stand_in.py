@@ -23,9 +23,11 @@ def address(tensor):
 
 def pinned(tensor):
     """The memory that it has now, whatever is done to the tensor object later."""
-    return torch.empty(0, dtype=tensor.dtype).set_(
+    view = torch.empty(0, dtype=tensor.dtype).set_(
         tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
     )
+    view = torch._neg_view(view) if tensor.is_neg() else view
+    return view.conj() if tensor.is_conj() else view
 
 
 def random_state():

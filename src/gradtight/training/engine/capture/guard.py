@@ -30,6 +30,7 @@ from gradtight.training.engine.capture.device import CudaDevice
 from gradtight.training.engine.capture.obstacles import USE_A_TENSOR, Line, Obstacle, is_infrastructure
 from gradtight.training.reach import bound_to, is_from_library, names_in
 from gradtight.training.rng import GENERATOR_TYPES
+from gradtight.training.updater.updater import Updater
 
 # Comparing this many values, or bytes of an array, takes some milliseconds: more than most graphs save.
 MOST_VALUES = 200_000
@@ -265,6 +266,8 @@ class Guard:
         own, kind = _vars(thing), type(thing)
         is_whole = kind not in (ModuleType, FunctionType) and self._reads_any_attribute(kind)
         names = [name for name in own if (is_whole or name in self.names) and (id(own), name) not in self._entries]
+        if isinstance(thing, Updater):  # capture follows this one itself, and an STFT has a `window` too
+            names = [name for name in names if name != "window"]
         self.watch_entries(own, [name for name in names if not self._is_computed(thing, name)])
         if kind.__module__.startswith("gradtight.training"):  # `updater.optimizer`
             for name in sorted(self.names):
