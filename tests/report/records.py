@@ -62,6 +62,6 @@ def made_up_diff(text="", rows=128, layers=64):
     grid = [[chance.choice([None, 0.0, 2.0, 10 ** chance.uniform(-9, 0)]) for _ in range(layers)] for _ in range(rows)]
     names = [f"layer{text}.{index}" for index in range(layers)]
     table = comparison.GapTable([8 * row for row in range(rows)], names, grid, grid)
-    places = [comparison.Location(run, f"train{text}.py", 3, f"source{text}", f"step{text}") for run in "ab"]
+    places = [comparison.RunLocation(run, f"train{text}.py", 3, f"source{text}", f"step{text}") for run in "ab"]
     first = comparison.Difference(9, "gradient", f"opt{text}", f"one{text}; two{text}", None, names, locations=places)
     return comparison.Comparison(0, {"a": 1024, "b": 1024, "compared": 1024}, first, [(9, 0.1)], table, [f"rest{text}"])

@@ -163,6 +163,23 @@ def test_what_happens_to_a_gradient_after_the_backward_blames_no_module(placed):
     assert (first.stage, first.module, first.side, first.term, first.random) == ("gradient", None, None, None, False)
 
 
+def test_the_rounding_of_another_loss_scale_blames_no_module(placed):
+    def scaled(scale):
+        def run():
+            torch.manual_seed(0)
+            model, scaler = stack(), torch.amp.GradScaler("cpu", init_scale=scale)
+            optimizer = torch.optim.SGD(model.parameters())
+            with torch.autocast("cpu", torch.float16):
+                loss = model(batches()[0][0]).float().square().mean() / 4096  # so small that its gradients lose bits
+            scaler.scale(loss).backward()
+            optimizer.step()
+
+        return run
+
+    first = placed(scaled(1.0), scaled(1024.0))
+    assert (first.stage, first.module, first.term) == ("gradient", None, None)
+
+
 def gan(engine=False, slope=0.2, weight=10, head=0.1):
     def run():
         torch.manual_seed(0)

@@ -6,7 +6,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 from gradtight.diff.format.fingerprint import PROJECTIONS, Fingerprint
@@ -157,9 +157,10 @@ def _zoom(calls: list[Any], gradients: list[Any], addends: list[Any] | None) -> 
     )
 
 
-def _module_call(plain: Any) -> ModuleCall:
-    weights, inputs, outputs = ([Value(tuple(shape), _from_hex(text)) for shape, text in part] for part in plain[-3:])
-    return ModuleCall._make([*plain[:6], _line(plain.at), plain.size, weights, inputs, outputs])
+def _module_call(plain: ModuleCall) -> ModuleCall:
+    at, _, *parts = cast(Any, plain[-5:])
+    weights, inputs, outputs = ([Value(tuple(shape), _from_hex(text)) for shape, text in part] for part in parts)
+    return plain._replace(at=_line(at), weights=weights, inputs=inputs, outputs=outputs)
 
 
 def _from_hex(packed: str) -> Fingerprint:

@@ -117,7 +117,8 @@ def _remark(a: Call, b: Call) -> str:
 
 def _in_backward(pair: Pair, calls: list[Call]) -> Found | None:
     """Only a gradient counts that goes on to a parameter whose own differs. Another may be wasted work."""
-    if len(pair.a.step.backwards) != len(pair.b.step.backwards):
+    # Under another loss scale, half precision rounds every gradient in another way.
+    if [each.scale for each in pair.a.step.backwards] != [each.scale for each in pair.b.step.backwards]:
         return None
     reached = {pair.a.step.weights[match[0]].hash: match for match in differing_gradients(pair)}
     differing: list[Found] = []
