@@ -21,7 +21,8 @@ class Balancer(nn.Module):
 
     def forward(self, slopes):
         """From each loss's gradient at the output, in the order of SHARES, to their balanced sum."""
-        norms = torch.stack([slope.flatten(1).norm(dim=1).mean() for slope in slopes])
+        # The losses are means, so this sum is a sample's usual norm, and the result is a mean's gradient too.
+        norms = torch.stack([slope.flatten(1).norm(dim=1).sum() for slope in slopes])
         is_finite = norms.isfinite().all()  # an overflow in fp16 skips the step, and must not stay in the average
         self.norms.copy_(torch.where(is_finite, DECAY * self.norms + norms, self.norms))
         self.count.copy_(torch.where(is_finite, DECAY * self.count + 1, self.count))
@@ -56,7 +57,7 @@ def distances(real, fake, D):
 
 def engine(encoder, decoder, D, balancer):
     optimizer = torch.optim.Adam([*encoder.parameters(), *decoder.parameters()], 3e-3)
-    g = gt.Updater(optimizer, name="g", clip_norm={encoder: 5, decoder: 10})
+    g = gt.Updater(optimizer, name="g", clip_norm={encoder: 0.2, decoder: 0.5})
     d = gt.Updater(torch.optim.Adam(D.parameters(), 3e-3), name="d")
 
     def forward(real):

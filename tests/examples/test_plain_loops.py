@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim import Adam, AdamW
 
+import gradtight as gt
 from examples import cyclegan, encodec, sac, stylegan2, vits, vqgan, wgan_gp
 from tests.training.runs import assert_same, seed
 
@@ -119,8 +120,8 @@ def plain_encodec(batches, encoder, decoder, D, balancer):
         step(opt_d, F.relu(1 - D(real)).mean() + F.relu(1 + D(fake.detach())).mean())
         slopes = [torch.autograd.grad(loss, fake)[0] for loss in encodec.distances(real, fake, D).values()]
         torch.autograd.backward([commitment, fake], [None, balancer(slopes)])
-        nn.utils.clip_grad_norm_(encoder.parameters(), 5)
-        nn.utils.clip_grad_norm_(decoder.parameters(), 10)
+        nn.utils.clip_grad_norm_(encoder.parameters(), 0.2)
+        nn.utils.clip_grad_norm_(decoder.parameters(), 0.5)
         opt_g.step()
         opt_g.zero_grad()
 
@@ -156,6 +157,20 @@ def test_an_example_equals_its_plain_loop(example, plain, options):
     actual, loader = start(example)
     example.engine(**actual, **options).fit(loader, steps=STEPS, progress=False)
     assert_same(weights(actual), weights(expected))
+
+
+@pytest.mark.parametrize("options", [{"precision": "fp16"}, {"microbatches": 2}], ids=str)
+def test_the_balancer_keeps_its_scale_and_resumes(options, tmp_path):
+    def train(steps, out=None, **options):
+        networks, loader = start(encodec)
+        made = encodec.engine(**networks)
+        engine = gt.Engine(made.phases, forward=made.forward, modules=networks, **options)
+        return engine.fit(loader, steps=steps, out=out, log_every=1, progress=False), weights(networks)
+
+    first = 7 if "precision" in options else 1  # by then the loss scale has come down
+    norm = train(first, tmp_path, **options)[0]["g/grad_norm"]
+    assert norm == pytest.approx(train(1)[0]["g/grad_norm"], rel=0.3)
+    assert_same(train(10, tmp_path, **options), train(10, **options))
 
 
 @pytest.mark.parametrize("example", [case[0] for case in CASES], ids=lambda example: example.__name__)

@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_, get_total_norm
 
 import gradtight as gt
 from gradtight.training.distributed.world import rank, world_size
+from gradtight.training.updater import clipping
 from tests.ranks import on_ranks
 from tests.training.runs import assert_same, whole, wrapped
 
@@ -95,6 +96,15 @@ def test_gradients_alone_are_a_loss_and_keep_their_bits(dtype):
     (2 * twin).to(dtype).backward(gradient)
     assert_same(weight, twin - twin.grad)
     assert update.loss == 0 and update.terms == {}
+
+
+def test_limits_hold_under_a_frameworks_loss_scale():
+    net, twin = networks()[0], networks()[0]
+    (1024 * net(data()[0]).sum()).backward()
+    twin(data()[0]).sum().backward()
+    clipping.clip(list(net.parameters()), {net[0]: 0.1}, None, torch.ones(()), torch.tensor(1024.0))
+    clip_grad_norm_(twin[0].parameters(), 0.1)
+    assert_same([each.grad / 1024 for each in net.parameters()], [each.grad for each in twin.parameters()])
 
 
 def test_wrong_pairs_and_limits_are_refused():
