@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-pytest.importorskip("tqdm")
-
 from gradtight.recipes.dcgan import engine as dcgan
 from gradtight.recipes.dcgan import models
 from gradtight.recipes.hifigan import engine as hifigan

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from tqdm import tqdm
-
 from gradtight import GradtightError, GradtightWarning
 from gradtight.recipes import files, replicas
 
@@ -99,6 +97,8 @@ def readable(paths: list[Path], read: Callable[[Path], T]) -> tuple[list[T], lis
             return read(path)
         except BrokenFileError as error:
             return error
+
+    from tqdm import tqdm  # here, so that the GPU's tests can import the recipes' Engines without it
 
     results: list[T | BrokenFileError] = []
     progress = tqdm(desc="reading", total=len(paths), unit=" files", delay=2, leave=False, disable=None)
