@@ -119,10 +119,9 @@ def test_the_baseline_is_not_written_over(tmp_path, capfd):
 
 def test_a_killed_job_has_shown_and_kept_what_was_sure(tmp_path):
     # The third network is in its warm-up, which only the end can tell from a missing step.
-    script = EXAMPLE.read_text().replace(
-        "\nfor ", "\nspare = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())\nfor ", 1
-    )
-    (tmp_path / "train.py").write_text(script + "\ninput()\n")
+    warm_up = "import torch\nnet = torch.nn.Linear(2, 2)\nlate = torch.optim.SGD(net.parameters())\n"
+    warm_up += "for x in torch.randn(40, 2):\n    net(x).sum().backward()\n"
+    (tmp_path / "train.py").write_text(warm_up + EXAMPLE.read_text() + "\ninput()\n")
     command = [sys.executable, "-m", "gradtight", "audit", "--json", "report.json", "train.py"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=tmp_path, start_new_session=True, **pipes) as job:
@@ -132,7 +131,7 @@ def test_a_killed_job_has_shown_and_kept_what_was_sure(tmp_path):
             os.killpg(job.pid, signal.SIGKILL)
     assert first.startswith("error[leak]: opt_d")
     report = json.loads((tmp_path / "report.json").read_text())
-    assert [f["rule"] for f in report["findings"] if f["severity"] != "note"] == ["leak"]
+    assert {f["rule"]: f["severity"] for f in report["findings"]} == {"leak": "error", "never-stepped": "note"}
     assert (report["verdict"], "still running" in report["failure"]) == ("faulty", True)
 
 
