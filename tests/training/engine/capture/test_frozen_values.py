@@ -16,7 +16,7 @@ from torch import nn
 import gradtight as gt
 from gradtight.training.engine.capture import capture
 from tests.training.engine.capture.stand_in import HOST
-from tests.training.engine.capture.twins import DEVICE, WARM_UP, Program, replays, run, twins
+from tests.training.engine.capture.twins import DEVICE, WARM_UP, Program, fused, replays, run, twins
 from tests.training.zoo import WIDTH, Lookahead, mlp
 
 WEIGHT = 1.0
@@ -161,6 +161,15 @@ def test_a_change_between_batches_is_followed_at_once(what):
     assert replays(change, network="batch norm", batches=8) >= 2
 
 
+@pytest.mark.parametrize(("optimizer", "nonfinite"), [(torch.optim.Adam, "skip"), (fused, "ignore")])
+def test_a_replay_that_cannot_be_undone_waits_for_its_guard(optimizer, nonfinite):
+    def change(program):
+        program.d_options["nonfinite"] = program.g_options["nonfinite"] = nonfinite
+        program.before_batch = lambda step: step == WARM_UP + 1 and CHANGES["a loaded optimizer"](program)
+
+    assert replays(change, optimizer=optimizer, batches=7) == 2
+
+
 def test_an_annealed_weight_is_named_with_the_way_out():
     def change(program):
         assign = in_a_closure(program)
@@ -269,6 +278,26 @@ OBSTACLES = {
 @pytest.mark.parametrize("cause", OBSTACLES)
 def test_an_engine_that_cannot_be_captured_says_why(cause):
     assert cause in warning_of(OBSTACLES[cause], batches=6)[0]
+
+
+def test_a_buffer_that_is_assigned_anew_runs_eagerly():
+    class Mean(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(WIDTH))
+
+        def forward(self, x):
+            self.centre = self.centre.lerp(x.detach().mean(0), 0.1)
+            return x - self.centre
+
+    assert "self.centre =" in warning_of(lambda program: None, network=lambda: mlp(Mean()), batches=6)[1]
+
+
+def test_the_audit_sees_every_step():
+    program = Program(batches=5)
+    with gt.audit():
+        captured = run(program, capture=True)
+    assert not captured.replays and "audit" in str(captured.warnings[0].message)
 
 
 def test_sparse_gradients_run_eagerly():

@@ -2,7 +2,10 @@
 
 from dataclasses import replace
 
+import pytest
 import torch
+
+pytest.importorskip("tqdm")
 
 from gradtight.recipes.dcgan import engine as dcgan
 from gradtight.recipes.dcgan import models

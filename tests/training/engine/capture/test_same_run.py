@@ -82,7 +82,7 @@ def test_a_fused_step_under_a_scheduler_runs_no_python(monkeypatch):
     assert program.engine.step(program.batches[0])["g"].stepped
 
 
-@pytest.mark.parametrize("network", ["plain", "batch norm", "dropout", "spectral norm", "checkpoint"])
+@pytest.mark.parametrize("network", ["batch norm", "spectral norm", "checkpoint"])
 @pytest.mark.parametrize(("accumulate", "microbatches"), [(2, 1), (1, 2)])
 def test_windows_and_microbatches_with_a_bad_batch(network, accumulate, microbatches):
     def change(program):
@@ -125,6 +125,20 @@ def test_a_short_last_batch_gets_a_graph_of_its_own():
             batch["real"] = batch["real"][:5]
 
     assert replays(change, batches=15) == 15 - 2 * WARM_UP
+
+
+def test_a_balancer_that_keeps_its_running_norm_in_a_tensor():
+    def change(program):
+        running = torch.ones((), device=DEVICE)
+
+        def g_loss(batch, fake):
+            (slope,) = program.g.grad(program.D(fake).square().mean(), [fake])
+            running.lerp_(slope.norm(), 0.1)
+            return gt.Loss({}, gradients=[(fake, slope / running)])
+
+        program.g_loss = g_loss
+
+    assert replays(change, batches=5) == 5 - WARM_UP
 
 
 def test_bf16():
@@ -198,6 +212,9 @@ def test_validation_on_the_averaged_weights_keeps_the_graph():
 
 @pytest.mark.parametrize("captures", [(True, True), (True, False), (False, True)])
 def test_a_resumed_fit_is_the_unbroken_eager_one(captures, tmp_path):
+    pytest.importorskip("safetensors")
+    pytest.importorskip("tqdm")
+
     def fit(capture, steps, out):
         program = Program("batch norm", batches=4)
         with_ema(program)

@@ -90,7 +90,8 @@ def run(program, capture):
 def assert_equal(actual, expected):
     assert type(actual) is type(expected)
     if isinstance(expected, torch.Tensor):
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+        if actual.dtype != expected.dtype or not torch.equal(actual, expected):
+            torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     elif isinstance(expected, gt.Update):
         assert_equal(*([getattr(each, name) for name in gt.Update.__slots__] for each in (actual, expected)))
     elif isinstance(expected, dict):

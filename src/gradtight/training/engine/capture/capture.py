@@ -8,6 +8,7 @@ them are real training.
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +22,7 @@ from gradtight.training.engine.capture.backup import Backup, Copies
 from gradtight.training.engine.capture.batches import layout_of, refuse_unfit, static_copy
 from gradtight.training.engine.capture.device import CudaDevice
 from gradtight.training.engine.capture.graph import CapturedStep
-from gradtight.training.engine.capture.guard import Guard
+from gradtight.training.engine.capture.guard import Change, Guard
 from gradtight.training.engine.capture.obstacles import USE_A_TENSOR, Obstacle, first_line, line_of
 from gradtight.training.engine.capture.scope import guard_for, refuse_step_hooks
 from gradtight.training.engine.capture.settings import Settings
@@ -42,6 +43,8 @@ FEWEST_BATCHES_BETWEEN_CHANGES = 20
 FIRST_GAP, LONGEST_GAP = 32, 512
 MOST_UNDONE_IN_A_ROW = 32  # a scaler may need 16 to find its scale
 
+_REPORT = "Please report that, or leave out capture=True."
+
 Updates = dict[str, Update]
 
 
@@ -54,6 +57,9 @@ class _Kind:
     gap: int = FIRST_GAP
     replays: int = 0  # since it was last watched
     undone: int = 0  # in a row
+
+    def is_ready(self) -> bool:
+        return self.repeats and self.replays < self.gap
 
 
 class Capture:
@@ -91,16 +97,14 @@ class Capture:
         return updates
 
     def _prepare(self) -> None:
-        """Drop the graphs if anything that they have frozen is no longer so."""
         self._batches += 1
         try:
             refuse_step_hooks()
-            self._follow_settings()
-            self._check_guard()
-            if self._guard is None:
-                self._guard = guard_for(self._engine, self._device)
         except Obstacle as obstacle:
             self._give_up(obstacle)
+        self._follow_settings()
+        if self._guard is None:
+            self._renew_guard()
 
     def _follow_settings(self) -> None:
         are_followed = [each.refresh() for each in self._settings.values()]
@@ -115,40 +119,59 @@ class Capture:
         if not all(are_followed):
             self._forget_graphs()
 
-    def _check_guard(self) -> None:
-        if self._guard is None or (change := self._guard.change()) is None:
-            return
+    def _renew_guard(self) -> None:
+        """Forget the graphs if anything that they have frozen is no longer so."""
+        if self._guard is not None:
+            if (change := self._guard.change()) is None:
+                return
+            self._count(change, self._guard)
+            self._forget_graphs()
+        if not self._has_given_up:
+            try:
+                self._guard = guard_for(self._engine, self._device)
+            except Obstacle as obstacle:
+                self._give_up(obstacle)
+            except Exception as error:  # the walk goes through objects of any library
+                self._give_up(Obstacle(f"reaches state that cannot be checked: {error!r:.200}", _REPORT))
+
+    def _count(self, change: Change, guard: Guard) -> None:
         count, latest = self._changes.get(change.place, (0, 0))
         count = count + 1 if self._batches - latest < FEWEST_BATCHES_BETWEEN_CHANGES else 1
         self._changes[change.place] = count, self._batches
         if count >= MOST_FAILURES:
             cause = f"can reach `{change.name}`, which keeps changing, and a replay runs no Python"
             way_out = f"{USE_A_TENSOR} Return what is to be logged as gt.Loss(metrics=...)."
-            self._give_up(Obstacle(cause, way_out, self._guard.line_of(change)))
-        self._guard = None
-        self._forget_graphs()
+            self._give_up(Obstacle(cause, way_out, guard.line_of(change)))
 
     def _step(self, batch: Any, due: Sequence[Phase], wanted: list[Phase]) -> Updates:
         run = partial(self._run, due, wanted)
         inputs: list[Tensor] = []
         kind = self._kind_of(batch, wanted, inputs)
-        if kind is None:
-            return self._run_eagerly(run, batch)
         for phase in wanted:
             if phase.updater.window.calls:
                 self._windows.move_home(phase.updater)
-        if not kind.repeats or kind.replays >= kind.gap:
-            return self._watch(kind, run, batch, inputs)
-        graph = kind.graph or self._capture(kind, run, batch, wanted)
-        if graph and (outcomes := graph.replay(inputs)) is not None:
+        # A large model's guard takes milliseconds, so where it can it is checked while the device works.
+        checks_meanwhile = kind and kind.is_ready() and kind.graph and kind.graph.may_run_ahead()
+        if not checks_meanwhile:
+            self._renew_guard()
+        if kind and kind.is_ready() and (kind.graph or self._capture(kind, run, batch, wanted)):
+            if (updates := self._replay(kind, inputs, self._guard if checks_meanwhile else None)) is not None:
+                return updates
+            self._renew_guard()
+        if kind is None or kind.is_ready() or self._has_given_up:
+            return self._run_eagerly(run, batch)
+        return self._watch(kind, run, batch, inputs)
+
+    def _replay(self, kind: _Kind, inputs: list[Tensor], guard: Guard | None) -> Updates | None:
+        assert kind.graph is not None
+        if (outcomes := kind.graph.replay(inputs, guard)) is not None:
             kind.replays, kind.undone = kind.replays + 1, 0
             self._engine.replays += 1
             return {phase.name: commit(phase, outcome) for phase, outcome in outcomes}
-        del graph  # its memory may be needed
         kind.undone += 1
         if kind.undone >= MOST_UNDONE_IN_A_ROW:
             self._give_up(Obstacle("keeps leaving a NaN or an Inf in a gradient or a buffer", "Keep them finite."))
-        return self._run_eagerly(run, batch)
+        return None
 
     def _run_eagerly(self, run: Callable[..., Updates], batch: Any, trace: Trace | None = None) -> Updates:
         if not self._device.has_room_for_an_eager_step():
@@ -196,15 +219,13 @@ class Capture:
                 trace.line = first_line(phase.loss)
             return phase in wanted
 
-        if trace is None:
-            return self._engine.run_phases(batch, due, is_wanted, finish)  # type: ignore[no-any-return]
-        assert self._guard is not None
         # An old graph keeps autograd's nodes for the parameters alive, and they remember the stream that made them.
-        for module, name in self._guard.computed_weights:
-            setattr(module, name, getattr(module, name).detach())
+        if self._guard is not None:
+            for module, name in self._guard.computed_weights:
+                setattr(module, name, getattr(module, name).detach())
         torch.clear_autocast_cache()
         try:
-            with trace:
+            with trace or nullcontext():
                 return self._engine.run_phases(batch, due, is_wanted, finish)  # type: ignore[no-any-return]
         finally:
             torch.clear_autocast_cache()
@@ -229,7 +250,7 @@ class Capture:
                 self._fail(kind, obstacle.with_traceback(None))
             else:
                 self._compare(kind, trace)
-        self._check_guard()  # now, for the program may undo what the step did before the next one
+        self._renew_guard()  # now, for the program may undo what the step did before the next one
         return updates
 
     def _compare(self, kind: _Kind, trace: Trace) -> None:
@@ -251,10 +272,8 @@ class Capture:
         elif kind.failures >= MOST_FAILURES:
             self._obstacle = self._obstacle or obstacle
 
-    def _capture(
-        self, kind: _Kind, run: Callable[..., Updates], batch: Any, wanted: list[Phase]
-    ) -> CapturedStep | None:
-        """None if it failed. Either way nothing has been trained."""
+    def _capture(self, kind: _Kind, run: Callable[..., Updates], batch: Any, wanted: list[Phase]) -> bool:
+        """False if it failed. Either way nothing has been trained."""
         model, device = kind.trace, self._device
         assert model is not None
         random_state = device.generator.get_state()
@@ -272,13 +291,13 @@ class Capture:
             self._drop_graphs()
             if not isinstance(error, Exception):
                 raise
-            obstacle = Obstacle(f"failed in the capture with {error!r:.300}", "Please report that.", line_of(error))
+            obstacle = Obstacle(f"failed in the capture with {error!r:.300}", _REPORT, line_of(error))
             if isinstance(error, Obstacle):  # only its words are kept, for its traceback holds the graph's memory
                 obstacle.args, obstacle.line = error.args, error.line
             self._obstacle, kind.failures = self._obstacle or obstacle, MOST_FAILURES
         finally:
             device.generator.set_state(random_state)
-        return kind.graph
+        return kind.graph is not None
 
     def _eager_updates(self, wanted: list[Phase]) -> set[int]:
         """The ids of the optimizers, and of the Engine for its averaging, that must run between graphs."""

@@ -43,7 +43,8 @@ def refuse_step_hooks() -> None:
         for key, hook in hooks.items():
             if key != ours:
                 cause = "is watched by a hook on all optimizers, as under the audit or the recorder"
-                raise Obstacle(cause, "A graph would hide it from them.", first_line(hook))
+                is_ours = getattr(hook, "__module__", "").startswith("gradtight.")
+                raise Obstacle(cause, "A graph would hide it from them.", None if is_ours else first_line(hook))
 
 
 def _watch_updater(guard: Guard, updater: Updater) -> None:
