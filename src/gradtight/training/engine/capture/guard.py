@@ -233,7 +233,8 @@ class Guard:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._labels[id(cell)], self._users[id(cell), "cell_contents"] = name, code
             self._watch_attribute(cell, "cell_contents", name)
-        self.watch_entries(function.__globals__, names := _operands(code, "GLOBAL"))
+        names = list(filter(str.isidentifier, _operands(code, "GLOBAL")))  # pytest's rewritten asserts use others
+        self.watch_entries(function.__globals__, names)
         self._users.update({(id(function.__globals__), name): code for name in names})
         for name in _operands(code, "IMPORT_NAME"):
             self.watch(sys.modules.get(name), name)
