@@ -195,6 +195,14 @@ def test_a_weight_in_a_tensor_and_a_trainers_other_counters_keep_the_graph():
     assert replays(change) == 10 - WARM_UP
 
 
+def test_an_assert_that_pytest_has_rewritten_keeps_the_graph():
+    def checked(loss):
+        assert loss.dim() == 0
+        return loss
+
+    assert replays(lambda program: setattr(program, "adjust", checked), batches=4) == 1
+
+
 def pooled(loss, pool):
     pool.append(loss.detach())
     return loss * pool[len(pool) // 2]

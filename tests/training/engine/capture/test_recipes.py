@@ -2,10 +2,7 @@
 
 from dataclasses import replace
 
-import pytest
 import torch
-
-pytest.importorskip("tqdm")
 
 from gradtight.recipes.dcgan import engine as dcgan
 from gradtight.recipes.dcgan import models

@@ -213,7 +213,6 @@ def test_validation_on_the_averaged_weights_keeps_the_graph():
 @pytest.mark.parametrize("captures", [(True, True), (True, False), (False, True)])
 def test_a_resumed_fit_is_the_unbroken_eager_one(captures, tmp_path):
     pytest.importorskip("safetensors")
-    pytest.importorskip("tqdm")
 
     def fit(capture, steps, out):
         program = Program("batch norm", batches=4)

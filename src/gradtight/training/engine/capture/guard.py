@@ -226,7 +226,8 @@ class Guard:
                     self.watch(value, label)
             return
         self._codes.append(code)
-        self.names.update(names_in(code), (each for each in _operands(code, "LOAD_CONST") if isinstance(each, str)))
+        strings = [each for each in _operands(code, "LOAD_CONST") if isinstance(each, str)]  # as `getattr` takes them
+        self.names.update(filter(str.isidentifier, [*names_in(code), *strings]))
         if not is_from_library(function.__module__):
             self._reads_by_any_name |= not _BY_ANY_NAME.isdisjoint(names_in(code))
         self._objects.append(function)
