@@ -61,3 +61,15 @@ def test_an_optimizer_that_only_its_own_method_holds_is_not_called_self():
         net = nn.Linear(2, 1)
         Stepper(net.parameters()).train(net)
     assert [finding.optimizer for finding in report.findings] == ["Stepper"]
+
+
+def test_terms_that_the_engine_adds_up_go_by_the_users_line():
+    def terms(x):
+        return {"square": net(x).square().mean(), "size": net(x).abs().mean()}
+
+    with gt.audit() as report:
+        net = nn.Linear(2, 1)
+        engine = gt.Engine([gt.Phase("net", gt.Updater(torch.optim.SGD(net.parameters())), terms)])
+        for x in torch.randn(4, 8, 2):
+            engine.step(x)
+    assert [loss.name for loss in report.losses] == [f"the loss at line {terms.__code__.co_firstlineno + 1}"]

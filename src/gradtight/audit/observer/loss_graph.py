@@ -102,10 +102,10 @@ class LossGraph:
         return min(later, key=self.age.__getitem__).metadata[SITE] if later else None
 
     def _computed_at(self, root: Node) -> Site | None:
-        """Where a loss was computed, and not where a framework then divided or scaled it."""
+        """Where a loss was computed, and not where a framework then scaled it or added up its terms."""
         node = root
-        while (site := self.site_of(node)) and site.in_library and is_linear(node) and len(self.edges[node]) == 1:
-            (node,) = self.edges[node]
+        while (site := self.site_of(node)) and site.in_library and is_linear(node) and self.edges[node]:
+            node = self.edges[node][0]
         return self.site_of(node) or self.site_of(root)
 
     def _weights_at(self, node: Node) -> int:
