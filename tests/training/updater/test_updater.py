@@ -5,6 +5,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtight as gt
@@ -128,9 +129,18 @@ def test_host_synchronisations_per_update(nonfinite, expected):
             self.count += function is torch.ops.aten._local_scalar_dense.default
             return function(*args, **(kwargs or {}))
 
-    with CountReads() as reads:
+    class CountLists(TorchFunctionMode):
+        """Where there are buffers to check, they are read with the norm in one list."""
+
+        count = 0
+
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            self.count += function is torch.Tensor.tolist
+            return function(*args, **(kwargs or {}))
+
+    with CountReads() as reads, CountLists() as lists:
         updater_loop(Gan(batches=4), nonfinite=nonfinite, clip_norm=1.0, accumulate=2)
-    assert reads.count == expected * 4
+    assert reads.count + lists.count == expected * 4
 
 
 @pytest.mark.parametrize(("interval", "rate"), [("update", 1 / 4), ("batch", 1 / 16), ("epoch", 1)])
