@@ -6,21 +6,9 @@ from typing import Any
 
 from gradtight.audit.baseline import Baseline
 from gradtight.audit.record import Finding, Report
+from gradtight.audit.rule import Rule
+from gradtight.audit.rules import rule_classes
 from gradtight.audit.silencing import Silencing
-
-# Once or twice may be a trial pass or a change of stage, which a longer run turns into a note.
-_REPEATED = 3
-# These rules weigh their cases against the whole run, in which a few odd batches at the start count for nothing.
-_REGULAR = 16
-# How often a fault must have happened to be sure. The other rules judge what has not happened yet, such as a step or a
-# gradient that may come after a warm-up, and so wait for the end.
-_SURE_AFTER = {
-    ("non-finite", "error"): 1,
-    ("double-step", "error"): 1,
-    **{(rule, "error"): _REPEATED for rule in ("leak", "stale-grad", "loss-scale", "stale-graph", "stale-cast")},
-    **{(rule, "error"): _REPEATED for rule in ("broadcast", "double-activation")},
-    **{(rule, "error"): _REGULAR for rule in ("lost-grad", "clip")},
-}
 
 
 @dataclass(frozen=True)
@@ -48,5 +36,5 @@ class Accepted:
 
 def is_sure(finding: Finding) -> bool:
     """Whether it stands, whatever the rest of the run does."""
-    needed = _SURE_AFTER.get((finding.rule, finding.severity))
-    return needed is not None and finding.count >= needed
+    needed = rule_classes(Rule)[finding.rule].sure_after
+    return finding.severity == "error" and needed is not None and finding.count >= needed

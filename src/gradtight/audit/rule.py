@@ -2,13 +2,18 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
 from gradtight.audit.faults import Fault
 from gradtight.audit.ledger.ledger import Ledger
 from gradtight.audit.record import Finding
 
 T = TypeVar("T")
+
+# For `Rule.sure_after`. Once or twice may be a trial pass or a change of stage, which a longer run turns into a note.
+REPEATED = 3
+# For a rule that weighs its cases against the whole run, in which a few odd batches at the start count for nothing.
+REGULAR = 16
 
 
 class ProcessState(NamedTuple):
@@ -33,6 +38,10 @@ class Rule:
     ledger's records (`Record.state`). It judges in `faults` if one process shows the fault, and in `findings` if it
     takes several. Both may be called at any time, again and again, so they must leave that state as it is.
     """
+
+    sure_after: ClassVar[int | None] = None
+    """How often an error must have happened to be printed before the run ends. None for a rule that judges what has
+    not happened yet, such as a step or a gradient that may come after a warm-up."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradtight.audit.faults import Fault, FaultLocation
-from gradtight.audit.rule import Repeat, Rule
+from gradtight.audit.rule import REPEATED, Repeat, Rule
 from gradtight.probe.sites import Site
 
 
@@ -23,6 +23,8 @@ class CrossedLoss(NamedTuple):
 
 
 class Broadcast(Rule):
+    sure_after = REPEATED
+
     def start(self) -> None:
         self._seen: dict[Site, Repeat[CrossedLoss]] = {}
         self.ledger.subscribe(CrossedLoss, self._note)

@@ -8,7 +8,7 @@ from gradtight.audit.events import Opt, Opts, Param
 from gradtight.audit.faults import Fault, FaultLocation, named, times
 from gradtight.audit.ledger.history import OptimizerHistory, held_by
 from gradtight.audit.record import Severity
-from gradtight.audit.rule import Rule
+from gradtight.audit.rule import REGULAR, Rule
 from gradtight.audit.rules.clip.clips import ClipHistory, ClipStatistics
 from gradtight.probe.sites import Site
 
@@ -17,6 +17,8 @@ _FEWEST_STEPS = 2
 
 
 class Clipping(Rule):
+    sure_after = REGULAR
+
     def start(self) -> None:
         self._statistics = ClipStatistics(self.ledger)
 

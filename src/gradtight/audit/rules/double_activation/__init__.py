@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradtight.audit.faults import Fault, FaultLocation
-from gradtight.audit.rule import Repeat, Rule
+from gradtight.audit.rule import REPEATED, Repeat, Rule
 from gradtight.probe.sites import Site
 
 
@@ -19,6 +19,8 @@ class SquashedTwice(NamedTuple):
 
 
 class DoubleActivation(Rule):
+    sure_after = REPEATED
+
     def start(self) -> None:
         self._seen: dict[Site, Repeat[SquashedTwice]] = {}
         self.ledger.subscribe(SquashedTwice, self._note)

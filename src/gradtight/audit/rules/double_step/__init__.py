@@ -33,6 +33,8 @@ class _Repeats:
 
 
 class DoubleStep(Rule):
+    sure_after = 1
+
     def start(self) -> None:
         self.ledger.subscribe(GradientUsed, self._note_step)
         self.ledger.subscribe(LeftAlone, lambda event: self._of(event.opt).left_alone.update(event.params))

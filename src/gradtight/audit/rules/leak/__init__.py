@@ -10,7 +10,7 @@ from gradtight.audit.faults import Fault, FaultLocation, named, times
 from gradtight.audit.ledger.changes import GraphWalked
 from gradtight.audit.ledger.history import History, LossHistory, Source, StepSources
 from gradtight.audit.record import Severity
-from gradtight.audit.rule import Rule
+from gradtight.audit.rule import REPEATED, Rule
 from gradtight.audit.rules.leak.graphs import Wiring, note_wiring
 from gradtight.audit.rules.leak.intent import Stray, opponent, stray
 
@@ -29,6 +29,8 @@ class _Case(NamedTuple):
 
 
 class Leak(Rule):
+    sure_after = REPEATED
+
     def start(self) -> None:
         self.ledger.subscribe(GraphWalked, note_wiring)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gradtight.audit.faults import Fault, FaultLocation, times
 from gradtight.audit.ledger.changes import GraphWalked
 from gradtight.audit.ledger.history import LossHistory
-from gradtight.audit.rule import Rule
+from gradtight.audit.rule import REPEATED, Rule
 from gradtight.audit.rules.loss_scale.scales import Misscaled, Scales
 from gradtight.probe.sites import Site
 
@@ -43,6 +43,8 @@ class _ScaledPenalty:
 
 
 class LossScale(Rule):
+    sure_after = REPEATED
+
     def start(self) -> None:
         self._scales = Scales(self.ledger)
         self.ledger.subscribe(GraphWalked, _note_penalty)

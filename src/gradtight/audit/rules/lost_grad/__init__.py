@@ -7,7 +7,7 @@ from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, FaultLocation, listed, named, times
 from gradtight.audit.ledger.history import Discards, History, LossHistory, OptimizerHistory
 from gradtight.audit.record import Severity
-from gradtight.audit.rule import Rule
+from gradtight.audit.rule import REGULAR, Rule
 from gradtight.probe.sites import Site
 
 # A single pass may be a trial before training, to check shapes or memory.
@@ -20,6 +20,8 @@ _SLACK = 0.1
 
 
 class LostGrad(Rule):
+    sure_after = REGULAR
+
     def faults(self) -> Iterator[Fault]:
         history = self.history
         for loss in history.losses.values():

@@ -112,6 +112,8 @@ class _NanLosses:
 class NonFinite(Rule):
     """Once one network's weights are NaN the others' follow, so only what came first is kept."""
 
+    sure_after = 1
+
     def start(self) -> None:
         self._origin: NanOrigin | None = None
         self._weights: NonFiniteWeights | None = None

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradtight.audit.faults import Fault, FaultLocation, times
-from gradtight.audit.rule import Rule
+from gradtight.audit.rule import REPEATED, Rule
 from gradtight.probe.sites import Site
 
 # Kernels that add in no fixed order differ by a few roundings, which in bfloat16 are 0.4% each.
@@ -31,6 +31,8 @@ class _Comparisons:
 
 
 class Recompute(Rule):
+    sure_after = REPEATED
+
     def start(self) -> None:
         self._seen: dict[Site, _Comparisons] = {}
         self.ledger.subscribe(Recomputed, self._note)

@@ -6,13 +6,15 @@ from collections.abc import Iterator
 from gradtight.audit.events import Opt
 from gradtight.audit.faults import Fault, FaultLocation, named, times
 from gradtight.audit.ledger.history import History, LossHistory, Source, StepSources
-from gradtight.audit.rule import Rule
+from gradtight.audit.rule import REPEATED, Rule
 
 # A run of no more steps has had one chance to reuse a gradient, so there once is the rule.
 _SHORTEST_RUN = 2
 
 
 class StaleGrad(Rule):
+    sure_after = REPEATED
+
     def faults(self) -> Iterator[Fault]:
         found: dict[Opt, list[StepSources]] = defaultdict(list)
         for sources in filter(_has_stale_gradient, self.history.step_sources.values()):

@@ -6,7 +6,7 @@ from gradtight.audit.events import StaleWeights
 from gradtight.audit.faults import Fault, FaultLocation, named, times
 from gradtight.audit.ledger.changes import GraphWalked
 from gradtight.audit.ledger.history import LossHistory, held_by
-from gradtight.audit.rule import Repeat, Rule
+from gradtight.audit.rule import REPEATED, Repeat, Rule
 from gradtight.probe.sites import Site
 
 
@@ -15,6 +15,8 @@ class _StaleGraphs(dict[Site, Repeat[StaleWeights]]):
 
 
 class StaleGraph(Rule):
+    sure_after = REPEATED
+
     def start(self) -> None:
         self.ledger.subscribe(GraphWalked, self._note)
 
