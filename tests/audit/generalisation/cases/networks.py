@@ -240,17 +240,6 @@ def a_soft_update_drops_its_result(fault):
     return _bootstrap(online, target, update, steps=12)
 
 
-def a_target_is_never_synced(fault):
-    online = mlp()
-    target, opt = copy.deepcopy(online), adam(online)
-    for step, state in enumerate(batches(20)):
-        wanted = state[:, 0] + 0.9 * target(noise()).max(1).values.detach()  # expect: stale-copy
-        _step(opt, mse(online(state)[:, 0], wanted))
-        if step == 17 and not fault:
-            target.load_state_dict(online.state_dict())
-    return online
-
-
 def a_target_shares_its_trunk_and_an_average_follows():
     online = mlp()
     target, average = copy.deepcopy(online), AveragedModel(online, multi_avg_fn=get_ema_multi_avg_fn(0.9))

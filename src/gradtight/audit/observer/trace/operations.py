@@ -40,8 +40,17 @@ _MOST_NUMBERS = 16
 def tensors_of(nest: Any) -> list[Tensor]:
     """As deep as a discriminator's output is: a tuple of lists of feature maps."""
     if isinstance(nest, Tensor):
-        return [nest]
-    return tensors_near_top(nest, 3) if isinstance(nest, list | tuple | dict) else []
+        return [_readable(nest)]
+    return list(map(_readable, tensors_near_top(nest, 3))) if isinstance(nest, list | tuple | dict) else []
+
+
+def _readable(tensor: Tensor) -> Tensor:
+    """A view made under `no_grad` raises at `.grad_fn` once it is written to, as in `weight[0].zero_()`."""
+    try:
+        _ = tensor.grad_fn
+    except RuntimeError:
+        return tensor.detach()
+    return tensor
 
 
 class Operations:
@@ -68,7 +77,7 @@ class Operations:
             if args[0].grad_fn:
                 args[0].grad_fn.metadata[TAPPED] = True
         elif name in _LEAVE_TORCH:
-            self._left_torch(name, args[0], result)
+            self._left_torch(name, _readable(args[0]), result)
             self._observed.notify(Probe.inspected, [args[0]])
         elif name in _ENTER_TORCH:
             self._entered_torch(name, args[1:2] if name == "new_tensor" else args[:1], result)

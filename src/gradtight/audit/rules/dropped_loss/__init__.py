@@ -35,6 +35,8 @@ class ScalarDropped(NamedTuple):
     backward: Site | None
     steps: int
     """In how many steps this has happened."""
+    like_a_metric: bool
+    """It merely sums up a tensor that the loss uses, or it was handed to the framework that runs the loop."""
 
 
 class DroppedLoss(Rule):
@@ -50,7 +52,7 @@ class DroppedLoss(Rule):
         metrics = self._read - self._trained
         # The terms of one sum are one finding.
         steady = {event.last: event for event in self._dropped.values() if event.reduction.site not in metrics}
-        return map(_fault, steady.values())
+        return (_fault(event, self.history.complete) for event in steady.values())
 
     def _note(self, event: ScalarDropped) -> None:
         self._dropped[event.reduction] = event
@@ -60,7 +62,7 @@ class DroppedLoss(Rule):
         (self._trained if event.trained else self._read).add(event.reduction.site)
 
 
-def _fault(event: ScalarDropped) -> Fault:
+def _fault(event: ScalarDropped, complete: bool) -> Fault:
     site = event.reduction.site
     locations = [
         FaultLocation(site, "term", "computes it, with a graph"),
@@ -71,4 +73,6 @@ def _fault(event: ScalarDropped) -> Fault:
     message += f"so it trains nothing ({event.steps} examined steps)"
     fix = "add it to the loss that is backpropagated; if it is not meant to train, do not compute it"
     # A library's model may return a loss of its own to a program that has no use for it.
-    return Fault("note" if site.in_library else "warning", message, fix, locations, event.steps, params=event.params)
+    # In a run that was cut short, the term's warm-up or its first line in the log may be yet to come.
+    in_doubt = site.in_library or event.like_a_metric or not complete
+    return Fault("note" if in_doubt else "warning", message, fix, locations, event.steps, params=event.params)

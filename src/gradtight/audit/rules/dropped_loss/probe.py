@@ -19,6 +19,7 @@ from gradtight.probe.backwards import BackwardCall
 from gradtight.probe.sites import Site, call_site
 
 _REDUCTIONS = ("mean", "sum", "norm", "loss", "entropy", "with_logits", "kl_div", "dist", "var", "std")
+_STATISTICS = frozenset({"mean", "var", "std"})
 _READERS = ("item", "tolist", "detach", "__float__", "__format__", "__repr__", "__bool__")
 # Fewer may be a special case in the program, such as a batch that it skips.
 _FEWEST_STEPS = 4
@@ -39,6 +40,9 @@ class _Scalar:
     signature: tuple[type, ...]
     mask: int
     last: Site
+    described: int | None
+    """For a bare statistic such as `scores.mean()`, the node of `scores`."""
+    like_a_metric: bool = False
 
 
 class ScalarProbe(Probe):
@@ -62,7 +66,7 @@ class ScalarProbe(Probe):
             if held:
                 self._hold(output, held)
             elif _reduces(operation):
-                self._reduced(operation.name, output)
+                self._reduced(operation.name, operation.inputs[0], output)
         elif held:
             self._use(scalar.reduction for scalar in held)
 
@@ -76,6 +80,7 @@ class ScalarProbe(Probe):
         if self._open and graph:
             nodes = set(map(sequence_nr, graph.edges))
             self._use((scalar.reduction for scalar in self._open if scalar.node in nodes), trained=True)
+            self._mark_metrics(call.site, nodes)
         elif self._open:
             self._open = []
             if not self._suspects:
@@ -91,7 +96,15 @@ class ScalarProbe(Probe):
         for scalar in {scalar.reduction: scalar for scalar in unused if scalar not in alive}.values():
             self._dropped(scalar)
 
-    def _reduced(self, name: str, output: Tensor) -> None:
+    def _mark_metrics(self, backward: Site, nodes: set[int]) -> None:
+        for scalar in self._open:
+            scalar.like_a_metric |= scalar.described in nodes and scalar.last is scalar.reduction.site
+        # What has outlived a callback such as `training_step`, under one `trainer.fit()`, is the framework's to log.
+        for holder, held in self._holders.values() if backward.in_library else ():
+            for scalar in held:
+                scalar.like_a_metric |= holder() is not None and backward.line in scalar.last.lines[1:]
+
+    def _reduced(self, name: str, source: Tensor, output: Tensor) -> None:
         line = call_site(), name
         reduction = Reduction(*line, self._rounds[line])
         self._rounds[line] += 1
@@ -99,7 +112,8 @@ class ScalarProbe(Probe):
         if reduction in self._used or reduction.round >= _MOST_ROUNDS or is_full:
             return
         node, mask = output.grad_fn, parameters_behind(output, self.observed.registry)
-        self._open.append(_Scalar(reduction, sequence_nr(node), _signature(node), mask, reduction.site))
+        described = sequence_nr(source.grad_fn) if name in _STATISTICS and source.grad_fn else None
+        self._open.append(_Scalar(reduction, sequence_nr(node), _signature(node), mask, reduction.site, described))
         self._hold(output, self._open[-1:])
 
     def _held_by(self, tensors: list[Tensor]) -> list[_Scalar]:
@@ -126,7 +140,8 @@ class ScalarProbe(Probe):
         self._drops[scalar.reduction] += 1
         if (steps := self._drops[scalar.reduction]) >= _FEWEST_STEPS:
             self._suspects[scalar.reduction] = scalar.signature
-            self.observed.emit(ScalarDropped(scalar.reduction, scalar.last, params, self._backward, steps))
+            event = ScalarDropped(scalar.reduction, scalar.last, params, self._backward, steps, scalar.like_a_metric)
+            self.observed.emit(event)
             self._watch_readers()
 
     def _watch_readers(self) -> None:

@@ -21,6 +21,8 @@ _MOST_TENSORS = 24
 _RATE_RANGE = 1.5
 # A step of twice the rate cannot move a value whose spacing is this many times the rate.
 _COARSE = 8
+# A gradient this far under the largest is rounding noise, as for the direction of a one-element weight norm.
+_NOISE = 1e-5
 # The keys of the state that a step follows, and that it divides by.
 _MOMENTA, _SECOND_MOMENTS = ("exp_avg", "momentum_buffer"), ("exp_avg_sq", "square_avg")
 _HALF = (torch.bfloat16, torch.float16)
@@ -68,7 +70,8 @@ class UpdateProbe(Probe):
             self.observed.emit(self._watches[step.owner].updates)
         watch = self._watches[step.owner]
         leaves = self._choose(step, watch)
-        watch.before = _look(step, leaves) if leaves else []
+        looked = _look(step, leaves) if leaves else []
+        watch.before = looked if watch.updates.from_torch else _without_noise(looked)
 
     def step_end(self, step: LiveStep) -> None:
         watch, optimizer = self._watches.get(step.owner), step.call.optimizer
@@ -114,6 +117,12 @@ def _look(step: LiveStep, leaves: list[Leaf]) -> list[_Before]:
         _Before(leaf, *groups[id(leaf.tensor())], sample, gradient.abs() / step.call.grad_scale)
         for leaf, sample, gradient in zip(leaves, samples, gradients, strict=True)
     ]
+
+
+def _without_noise(looked: list[_Before]) -> list[_Before]:
+    sizes = [each.gradient.mean().item() for each in looked]
+    floor = _NOISE * max(sizes, default=0.0)
+    return [each for each, size in zip(looked, sizes, strict=True) if size >= floor]
 
 
 def _compare(before: _Before, after: _Sample, optimizer: Optimizer, updates: Updates) -> None:

@@ -13,8 +13,8 @@ from gradtight.probe.sites import Site
 _FEWEST_BLENDS = 2
 # An average may rightly stand still for a step or two, as at a rate that starts from 0.
 _FEWEST_STILL = 8
-# A shorter run may have ended before its first sync.
-_FEWEST_STEPS = 16
+# A run may end before its first sync. DQN's is commonly due after 50 to 2,500 steps, and seldom after over 10,000.
+_FEWEST_STEPS, _LONGEST_PERIOD = 16, 10_000
 
 
 class SharedWeights(NamedTuple):
@@ -78,7 +78,7 @@ class StaleCopy(Rule):
         yield from map(_shared, self._shared.values())
         for target in self._targets.values():
             if target.still_for and target.still_for >= _FEWEST_STEPS:
-                yield _still_target(target, self.history.complete)
+                yield _still_target(target, target.still_for)
 
     def _note_shared(self, event: SharedWeights) -> None:
         if event.params not in self._shared:
@@ -110,9 +110,9 @@ def _still_average(site: Site, seen: _Blends) -> Fault:
     return Fault("warning", message, fix, locations, seen.still, params=seen.with_others)
 
 
-def _still_target(target: Target, complete: bool) -> Fault:
+def _still_target(target: Target, steps: int) -> Fault:
     message = f"a copy of {named(target.params)} makes its bootstrapped targets, "
-    message += f"and has not followed it in {target.still_for} steps"
-    fix = "load the trained network's state_dict into the copy every so many steps"
+    message += f"and has not followed it in {steps} steps"
+    fix = "load the trained network's state_dict into the copy every so many steps, unless that is yet to come"
     locations = [FaultLocation(target.call, "forward", "runs the copy, which still has its first weights")]
-    return Fault("warning" if complete else "note", message, fix, locations, params=target.params)
+    return Fault("warning" if steps > _LONGEST_PERIOD else "note", message, fix, locations, params=target.params)
