@@ -189,6 +189,8 @@ def test_a_keeper_that_can_see_nothing_or_has_changed_is_refused(tmp_path):
         run(gt.KeepBest("val/x"))
     with pytest.raises(gt.GradtightError, match="gave val/y"):
         run(gt.KeepBest("val/x"), validate=lambda: {"y": 1})
+    with pytest.raises(gt.GradtightError, match="opposite modes"):
+        quietly(line(callbacks=[gt.KeepBest("val/x"), gt.KeepBest("val/x", "max")]), steps=2, validate=dict)
     values = iter([1, 2])
     run(keeper := gt.KeepBest("val/x", "max"), validate=lambda: {"x": next(values)}, out=tmp_path)
     assert (keeper.step, keeper.value) == (2, 2)

@@ -1,6 +1,7 @@
 """What a run hands out: weights, sound, pictures and rows for a logger."""
 
 import re
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,29 @@ def test_each_of_two_like_networks_gets_its_own_weights_and_average(tmp_path):
         gt.load_weights(loaded, tmp_path, name, ema=True)
         with averages[name].applied():
             assert_same(loaded.state_dict(), net.state_dict())
+
+
+@pytest.mark.parametrize("has_own", [True, False])
+def test_a_network_takes_its_own_average_or_else_those_of_all_its_parts(tmp_path, has_own):
+    def build():
+        return nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3).requires_grad_(False), nn.Linear(3, 3))
+
+    net = build()
+    whole, first, last = gt.EMA(net, 0.9), gt.EMA(net[0], 0.5), gt.EMA(net[2], 0.7)
+    phase = gt.Phase("p", gt.Updater(torch.optim.SGD(net.parameters(), 0.1)), lambda batch: net(batch).exp().mean())
+    callbacks = [first, whole, last] if has_own else [first, last]
+    engine = gt.Engine([phase], modules={"net": net, "last": net[2]}, callbacks=callbacks)
+    engine.fit(batches(), steps=3, out=tmp_path, progress=False)
+    gt.load_weights(loaded := build(), tmp_path, "net", ema=True)
+    gt.load_weights(part := nn.Linear(3, 3), tmp_path, "last", ema=True)
+    with ExitStack() as stack:
+        for average in [whole] if has_own else [first, last]:
+            stack.enter_context(average.applied())
+        assert_same(loaded.state_dict(), net.state_dict())
+    with last.applied():
+        assert_same(part.state_dict(), net[2].state_dict())
+    with pytest.raises(gt.GradtightError, match="meta device"):
+        gt.load_weights(build().to("meta"), tmp_path, "net")
 
 
 def test_what_cannot_be_loaded_is_refused_and_changes_nothing(tmp_path):

@@ -70,6 +70,8 @@ class Loop:
     def _check(self) -> None:
         if len(set(world().all_gather(tuple((each.monitor, each.mode) for each in self._keepers)))) > 1:
             raise GradtightError("Every rank takes part in a checkpoint, so give each the same gt.KeepBest.")
+        if len({(each.monitor, each.mode) for each in self._keepers}) > len({each.monitor for each in self._keepers}):
+            raise GradtightError("Two gt.KeepBest watch one name in opposite modes. Give the number a second name.")
         if self._keepers and not self._options.validate:
             raise GradtightError("gt.KeepBest watches the validation. Give fit a validate function.")
         if self._options.epochs is not None and world_size() > 1:

@@ -36,6 +36,8 @@ def load_weights(
     checkpoint = _checkpoint(Path(path).expanduser(), best)
     if name not in (names := checkpoint.manifest["modules"]):
         raise GradtightError(f"{checkpoint.path} has no module {name!r}. It has {', '.join(names) or 'none'}.")
+    if any(each.is_meta for each in (*module.parameters(), *module.buffers())):
+        raise GradtightError("A module on the meta device holds no values. Call its to_empty(device=...) first.")
     reshard([module])
     saved = checkpoint.rank_state(0, torch.device("cpu"))
     tree = saved["modules"][name].tree
@@ -47,15 +49,20 @@ def load_weights(
 
 
 def averaged_modules(live: EngineState) -> dict[str, Any]:
-    """For the manifest: where each module's first EMA is saved, and what that calls each of its parameters."""
+    """For the manifest: where each module's EMAs are saved, and what they call each of its parameters."""
+    averages = [
+        ([part, key], average.module)
+        for part, things in (("callbacks", live.stateful_callbacks), ("state", live.engine.state))
+        for key, average in things.items()
+        if isinstance(average, EMA) and isinstance(key, str)
+    ]
+    # The module's own comes first, then that of a network round it, then those of its parts.
+    averages.sort(key=lambda each: len(list(each[1].parameters())))
     found: dict[str, Any] = {}
-    for part, things in (("callbacks", live.stateful_callbacks), ("state", live.engine.state)):
-        for key, average in things.items():
-            if not (isinstance(average, EMA) and isinstance(key, str)):
-                continue
-            for name, module in live.modules.items():
-                if names := _names_in(average.module, module):
-                    found.setdefault(name, {"at": [part, key], "names": names})
+    for name, module in live.modules.items():
+        places: list[Any] = [{"at": at, "names": names} for at, each in averages if (names := _names_in(each, module))]
+        if places:
+            found[name] = sorted(places, key=lambda place: -len(place["names"]))
     return found
 
 
@@ -96,13 +103,16 @@ def _misfits(module: nn.Module, tree: dict[str, Any], tensors: Mapping[str, Tens
 def _averages(checkpoint: Checkpoint, state: dict[str, Any], name: str, module: nn.Module) -> dict[str, Any]:
     """Still encoded, by the module's names."""
     if "ema" in checkpoint.manifest:
-        place = checkpoint.manifest["ema"].get(name)
+        places = checkpoint.manifest["ema"].get(name)
     else:
-        place = _place_by_shapes(checkpoint, state, name, module)
-    if not place:
+        places = _place_by_shapes(checkpoint, state, name, module)
+    if not places:
         raise GradtightError(f"{checkpoint.path} has no gt.EMA of {name!r}. Leave out ema=True.")
-    averages = reduce(getitem, place["at"], state)["state"]
-    return {key: averages[other] for key, other in place["names"].items()}
+    return {
+        key: reduce(getitem, place["at"], state)["state"][other]
+        for place in reversed(places)
+        for key, other in place["names"].items()
+    }
 
 
 def _place_by_shapes(checkpoint: Checkpoint, state: dict[str, Any], name: str, module: nn.Module) -> Any:
@@ -126,7 +136,7 @@ def _place_by_shapes(checkpoint: Checkpoint, state: dict[str, Any], name: str, m
             f"{checkpoint.path} does not say whether an average is of {name!r} or of {twins[0]!r}, which has the same "
             "shapes. Resume the run for a step, which records that, or read the tensors under callbacks/EMA/ yourself."
         )
-    return {"at": places[0], "names": names} if places else None
+    return [{"at": at, "names": names} for at in places[:1]]
 
 
 def _shapes_in(saved: Any, tensors: Mapping[str, Tensor]) -> dict[str, list[int]] | None:
