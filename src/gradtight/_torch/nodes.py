@@ -32,6 +32,14 @@ AccumulateGrad = alias("torch._C._functions.AccumulateGrad")
 sequence_nr: Callable[[Node], int] = methodcaller("_sequence_nr")
 
 
+def node_of(tensor: Tensor) -> Node | None:
+    """Torch refuses the `grad_fn` of some views that were changed in place, as an Embedding's padding row is."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def is_leaf(node: Node) -> bool:
     return type(node) is AccumulateGrad
 

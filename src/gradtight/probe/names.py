@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from gradtight._torch.modules import is_initialised, own_children, own_parameters
 from gradtight._torch.node_kinds import SUMS, is_linear, operation
-from gradtight._torch.nodes import input_nodes, sequence_nr
+from gradtight._torch.nodes import input_nodes, node_of, sequence_nr
 from gradtight._torch.unwrapping import without_wrappers
 from gradtight.probe.sites import author_of, frames
 from gradtight.probe.steps import inner_optimizers
@@ -95,7 +95,7 @@ class Names:
             self._name_module(name, value)
         elif issubclass(kind, Tensor):
             self._loose.setdefault(id(value), name)
-            if value.numel() == 1 and (node := value.grad_fn):
+            if value.numel() == 1 and (node := node_of(value)):
                 self._nodes.setdefault(sequence_nr(node), name)
         elif issubclass(kind, Optimizer):
             self._name_optimizer(_PRIVATE.sub("", name), value)

@@ -150,6 +150,32 @@ def test_modules_pair_however_a_port_writes_them(placed, how):
     assert (first.step, first.module, first.side, first.factor) == (3, "model.5", "gradient", 2)
 
 
+def attending(attend):
+    def run():
+        torch.manual_seed(0)
+        embedding, attention = nn.Embedding(5, 4, padding_idx=0), nn.MultiheadAttention(4, 2)
+        opt = torch.optim.SGD([*embedding.parameters(), *attention.parameters()], 0.1)
+        with torch.no_grad():  # as Transformers initialises, which leaves a view that has no `grad_fn` to ask for
+            embedding.weight[0].zero_()
+        attend(attention, embedding(torch.arange(5)), torch.randn(5, 4))[0].square().mean().backward()
+        opt.step()
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("attend", "side"),
+    [
+        (lambda attention, x, y: attention(x, y, y, attn_mask=torch.ones(5, 5).triu(1)), "input"),
+        (lambda attention, x, y: attention(x, x, y), "input"),
+        (lambda attention, x, y: attention(y, x, y), None),
+    ],
+)
+def test_other_arguments_are_not_blamed_on_the_inside_of_a_module(placed, attend, side):
+    first = placed(attending(lambda attention, x, y: attention(x, y, y)), attending(attend))
+    assert (first.module, first.side) == ("attention", side)
+
+
 def test_a_function_behind_the_last_layer_is_within_its_network(placed):
     first = placed(regression(build=Net), regression(build=lambda: Net(skip=False)))
     assert (first.module, first.side) == ("model", "output")

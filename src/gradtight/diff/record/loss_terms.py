@@ -11,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from gradtight._torch.autograd import is_transformed
 from gradtight._torch.compiler import uncompiled
 from gradtight._torch.node_kinds import is_linear, label, operation
-from gradtight._torch.nodes import Node, input_nodes, is_scalar
+from gradtight._torch.nodes import Node, input_nodes, is_scalar, node_of
 from gradtight.diff.format.steps import Addend
 from gradtight.diff.record.interval import line_of
 from gradtight.diff.record.reading import Later, number
@@ -31,8 +31,8 @@ _KEY = re.compile(r".*\['(.*)'\]")
 def note_scalars(_: str, args: Sequence[Any], __: dict[str, Any], result: Any) -> None:
     """A graph keeps neither values nor lines. An argument may come from compiled code or a custom Function."""
     for each in (result, *args[:2]):
-        if isinstance(each, Tensor) and each.grad_fn and each.numel() == 1 and is_readable(each):
-            metadata: Any = each.grad_fn.metadata
+        if isinstance(each, Tensor) and (node := node_of(each)) and each.numel() == 1 and is_readable(each):
+            metadata: Any = node.metadata
             if _MADE not in metadata and not is_transformed():
                 metadata[_MADE] = each.detach().clone(), call_site()
 

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from gradtight._torch.autograd import is_in_backward, is_transformed
 from gradtight._torch.compiler import uncompiled
+from gradtight._torch.nodes import node_of
 from gradtight._torch.pytree import tensors_near_top
 from gradtight._torch.tensors import local_part
 from gradtight._torch.unwrapping import without_wrappers
@@ -94,8 +95,8 @@ class ModuleCalls:
         weights, outputs = _values(sorted(parameters, key=lambda each: -each.numel())[:1]), _values(tensors)
         self._calls.append(lambda: call._replace(weights=weights(), inputs=token.inputs(), outputs=outputs()))
         for place, tensor in enumerate(tensors):
-            if token.is_leaf and tensor.grad_fn:
-                tensor.grad_fn.register_prehook(partial(self._hook, call.number, place, tensor.output_nr))
+            if token.is_leaf and (node := node_of(tensor)):
+                node.register_prehook(partial(self._hook, call.number, place, tensor.output_nr))
 
     @uncompiled
     def _hook(self, number: int, place: int, output: int, gradients: tuple[Tensor | None, ...]) -> None:

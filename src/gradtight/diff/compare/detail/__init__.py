@@ -35,5 +35,5 @@ class Detail:
         terms = Terms(pair)
         # An input may differ in a forward that only a later step uses.
         placed = first_module(list(self._latest), first, forward_agrees=terms.values_agree and first.stage != "input")
-        in_forward = placed.side in ("input", "output")
+        in_forward = placed.module is not None and placed.side != "gradient"
         return self._randomness.explain(terms.explain(placed, in_forward))

@@ -12,7 +12,7 @@ from gradtight.diff.compare.wording import SAME_NORM, explain
 from gradtight.diff.format.fingerprint import Fingerprint
 from gradtight.diff.format.steps import Value
 
-Found = tuple[Call, Call, str, str]  # the calls in a and b, the side, and what differs there
+Found = tuple[Call, Call, str | None, str]  # the calls in a and b, the side, and what differs there
 
 
 def first_module(pairs: list[Pair], first: Difference, forward_agrees: bool) -> Difference:
@@ -56,8 +56,7 @@ class _Forward:
             if not same_input:
                 text = _describe(list(a.seen.inputs), list(b.seen.inputs), self._rtol)
                 return a, b, "input", f"its input {text}, so the cause lies before it"
-            text = _describe(list(a.seen.outputs), list(b.seen.outputs), self._rtol)
-            return a, b, "output", f"its input is the same, and its output {text}{_remark(a, b)}"
+            return _with_shared_input(a, b, self._rtol)
         return None
 
     def _container(self, a: Call) -> Call | None:
@@ -87,6 +86,22 @@ class _Forward:
             any(not other.having([value]) for value in call.seen.outputs) for call, other in ((a, theirs), (b, ours))
         ]
         return any(alone) if a.seen.kind == b.seen.kind != "Sequential" else all(alone)
+
+
+def _with_shared_input(a: Call, b: Call, rtol: float) -> Found:
+    """Inputs agree if one call has all that the other has. For one class, the rest and their order count too."""
+    text = _describe(list(a.seen.outputs), list(b.seen.outputs), rtol)
+    ours, theirs = a.seen.inputs, b.seen.inputs
+    in_order = len(ours) == len(theirs) and all(same(x, y, rtol) for x, y in zip(ours, theirs, strict=True))
+    if in_order or _remark(a, b):
+        return a, b, "output", f"its input is the same, and its output {text}{_remark(a, b)}"
+    for run, own, other in (("a", ours, theirs), ("b", theirs, ours)):
+        for value in own:
+            if sum(same(value, each, rtol) for each in own) > sum(same(value, each, rtol) for each in other):
+                given = f"an argument of shape {list(value.shape)} in {run} has no equal in the other run"
+                return a, b, "input", f"{given}, and its output {text}"
+    # Swapped arguments, or only keywords that are written in another order.
+    return a, b, None, f"it is given the same tensors in another order, and its output {text}"
 
 
 def _is_transposed(a: Call, b: Call) -> bool:

@@ -50,7 +50,7 @@ class Terms:
             return first
         if bool(ours) != bool(theirs):
             side, other = self._pair.sides if ours else self._pair.sides[::-1]
-            text = f"is missing in {other.name}" + (", or detached there" if first.stage == "gradient" else "")
+            text = f"is missing in {other.name}" + (", or detached there" if first.stage != "loss" else "")
             return _named(first, side, _covering(side, ours or theirs, whole=False), text)
         pairs = self._reweighted + list(zip(ours, theirs, strict=True))
         a, b = self._pair.sides
