@@ -1,10 +1,17 @@
 """What a step takes from Python never goes stale: the run is the eager one, captured anew or after one warning."""
 
 import copy
+import ctypes
+import datetime
 import itertools
 import linecache
+import logging
 import os
+import queue
 import random
+import threading
+import time
+from contextvars import ContextVar
 from dataclasses import dataclass
 from types import ModuleType
 
@@ -14,8 +21,8 @@ import torch
 from torch import nn
 
 import gradtight as gt
-from gradtight.training.engine.capture import capture
-from tests.training.engine.capture.stand_in import HOST
+from gradtight.training.engine.capture import capture, device
+from tests.training.engine.capture.stand_in import HOST, StandIn
 from tests.training.engine.capture.twins import DEVICE, WARM_UP, Program, fused, replays, run, twins
 from tests.training.zoo import WIDTH, Lookahead, mlp
 
@@ -112,7 +119,54 @@ def in_the_clipping(program):
     return lambda value: program.g.clip_norm.update({program.G: value / 100})
 
 
+def in_the_environment(program):
+    os.environ["GRADTIGHT_TEST_WEIGHT"] = "1"
+    program.adjust = lambda loss: loss * float(os.getenv("GRADTIGHT_TEST_WEIGHT"))
+    return lambda value: os.environ.update(GRADTIGHT_TEST_WEIGHT=str(value))
+
+
+def in_a_context_variable(program):
+    weight = ContextVar("weight", default=1.0)
+    program.adjust = lambda loss: loss * weight.get()
+    return weight.set
+
+
+def in_a_queue(program):
+    waiting = queue.SimpleQueue()
+    program.adjust = lambda loss: loss * (1 + waiting.qsize())
+    return waiting.put
+
+
+def in_shared_memory(program):
+    weight = ctypes.c_double(1)
+    program.adjust = lambda loss: loss * weight.value
+    return lambda value: setattr(weight, "value", value)
+
+
+def under_a_name_that_is_worked_out(program):
+    globals()["WEIGHT"] = 1.0
+    program.adjust = lambda loss: loss * globals()["weight".upper()]
+    return in_a_global(Program(batches=0))
+
+
+def added_later(choose):
+    def holder(program):
+        chosen = []
+        program.adjust = lambda loss: loss * getattr(chosen[0], "late_weight", 1.0)
+        build = program.build
+        program.build = lambda capture: (build(capture), chosen.append(choose(program)))[0]
+        return lambda value: setattr(chosen[0], "late_weight", value)
+
+    return holder
+
+
 HOLDERS = [
+    *(in_the_environment, in_a_context_variable, in_a_queue, in_shared_memory, under_a_name_that_is_worked_out),
+    added_later(lambda program: program.engine),
+    added_later(lambda program: program.G[0].weight),
+    added_later(lambda _: ModuleType("config")),
+    added_later(lambda _: type("Config", (), {})),
+    added_later(lambda _: threading.local()),
     *(in_a_closure, in_a_global, in_nested_containers, behind_a_property, in_a_slot, in_a_python_module),
     *(in_an_array, in_a_host_tensor, in_a_rebound_tensor, in_a_layer, in_the_optimizer, in_the_clipping),
 ]
@@ -222,6 +276,8 @@ def dependences(program):
         "pool": lambda loss: pooled(loss, pool),
         "log.append": lambda loss: log.append(1) or loss,
         "stats.update": lambda loss: stats.update(last=loss.detach()) or loss,
+        "time.time": lambda loss: loss * (time.time() > 0),
+        "now()": lambda loss: loss * (datetime.datetime.now().year > 0),
         "item()": lambda loss: loss * (loss.item() > 0),
         "loss > 0": lambda loss: loss[loss > 0].sum(),
         "torch.tensor": lambda loss: loss * torch.tensor(2.0, device=DEVICE),
@@ -247,16 +303,71 @@ def test_a_side_effect_that_the_program_undoes_still_happens_in_each_batch():
     assert twins(change).program.counts == [0] + [1] * 9
 
 
-def test_a_change_that_nothing_shows_is_found_at_the_next_look_and_owned_up_to(monkeypatch):
+def test_a_change_that_nothing_shows_is_found_at_the_next_look_and_owned_up_to(monkeypatch, tmp_path):
     monkeypatch.setattr(capture, "FIRST_GAP", 2)
-    monkeypatch.setenv("LOSS_WEIGHT", "1")
+    (file := tmp_path / "weight").write_text("1")
     program = Program()
-    program.adjust = lambda loss: loss * float(os.getenv("LOSS_WEIGHT"))
-    program.before_batch = lambda step: step == 7 and monkeypatch.setenv("LOSS_WEIGHT", "2")
+    program.adjust = lambda loss: loss * float(file.read_text())
+    program.before_batch = lambda step: step == 7 and file.write_text("2")
     program.batches *= 2
     captured = run(program, capture=True)
     (warning,) = captured.warnings
     assert captured.replays == 2 + 8 and "up to 8 replays may have missed it" in str(warning.message)
+
+
+def test_a_callback_that_anneals_its_own_tensor_and_looks_at_the_clock_keeps_the_graph(caplog):
+    class Anneal(gt.Callback):
+        weight = torch.ones((), device=DEVICE)
+
+        def batch_start(self, engine, batch):
+            self.weight.fill_(0.9**engine.step_count * (time.time() > 0))
+
+    def change(program):
+        program.engine_options["callbacks"] = [Anneal()]
+        program.adjust = lambda loss: logging.getLogger().warning("a loss") or loss * program.engine.callbacks[0].weight
+
+    assert replays(change, batches=6) == 6 - WARM_UP
+
+
+def test_a_wait_inside_a_kernel_is_found_before_the_capture(monkeypatch):
+    """torch tells of it by a warning from C++. A CPU has no waits, so there another such warning plays the part."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(StandIn, "reporting_waits", device.CudaDevice.reporting_waits)
+        monkeypatch.setattr(device, "_WAIT_WARNING", "degrees of freedom")
+        monkeypatch.setattr(torch.cuda, "get_sync_debug_mode", lambda: 0)
+        monkeypatch.setattr(torch.cuda, "set_sync_debug_mode", lambda mode: None)
+
+    def waits(loss):
+        one = loss.detach().view(1, 1)
+        return loss + (torch.linalg.inv(one) if one.is_cuda else one.std()).nan_to_num().sum()
+
+    text, line = warning_of(lambda program: setattr(program, "adjust", waits), batches=6)
+    assert "waits for a value" in text and "linalg.inv" in line
+
+
+def test_a_tensor_under_two_names_in_the_batch_is_another_kind_than_two_tensors():
+    def change(program):
+        for step, batch in enumerate(program.batches):
+            batch["target"] = batch["real"] if step < 5 else -batch["real"]
+        program.g_loss = lambda batch, fake: (fake - batch["target"] + batch["real"] / 2).square().mean()
+
+    assert replays(change) == 10 - 2 * WARM_UP
+
+
+def test_a_window_follows_a_gradient_whose_strides_depend_on_the_batch():
+    def change(program):
+        row = nn.Parameter(torch.ones(1, WIDTH, device=DEVICE))
+        program.opt_g, program.g_options["accumulate"] = torch.optim.SGD([row], 0.1), 2
+        for step, batch in enumerate(program.batches):
+            batch["turned"] = step == 8
+
+        def loss(batch, fake):
+            first = batch["real"][0]
+            return (row.t() * first[:, None] if batch["turned"] else row * first).square().sum()
+
+        program.g_loss = loss
+
+    assert replays(change, batches=12) >= 4
 
 
 class Looks(gt.Callback):

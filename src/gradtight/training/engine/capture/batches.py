@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtight._torch.pytree import map_tensors
+from gradtight._torch.pytree import map_tensors, tensors_in
 from gradtight.training.engine.capture.device import CudaDevice
 from gradtight.training.engine.capture.obstacles import Obstacle
 
@@ -34,6 +34,12 @@ def layout_of(batch: Any, tensors: list[Tensor]) -> Any:
     raise Obstacle(f"has {what} in its batch", "Make the batch of plain tensors, in dicts, lists or dataclasses.")
 
 
+def repeats_in(tensors: list[Tensor]) -> tuple[int, ...]:
+    """Which of them are one tensor, as a language model's inputs and labels often are."""
+    places = {id(each): index for index, each in enumerate(tensors)}
+    return tuple(places[id(each)] for each in tensors)
+
+
 def refuse_unfit(tensors: list[Tensor], device: CudaDevice) -> None:
     for each in tensors:
         if not device.holds(each):
@@ -43,5 +49,6 @@ def refuse_unfit(tensors: list[Tensor], device: CudaDevice) -> None:
 
 
 def static_copy(batch: Any) -> Any:
-    """With the same strides, for they choose the kernels."""
-    return map_tensors(lambda each: each.new_empty_strided(each.shape, each.stride()).copy_(each), batch)
+    """With the same strides, for they choose the kernels. A tensor that stands in two places is copied once."""
+    copies = {each: each.new_empty_strided(each.shape, each.stride()).copy_(each) for each in set(tensors_in(batch))}
+    return map_tensors(copies.__getitem__, batch)

@@ -19,7 +19,8 @@ from torch import Tensor
 from gradtight.errors import GradtightWarning
 from gradtight.training import rng
 from gradtight.training.engine.capture.backup import Backup, Copies
-from gradtight.training.engine.capture.batches import layout_of, refuse_unfit, static_copy
+from gradtight.training.engine.capture.batches import layout_of, refuse_unfit, repeats_in, static_copy
+from gradtight.training.engine.capture.clock import reporting_clock
 from gradtight.training.engine.capture.device import CudaDevice
 from gradtight.training.engine.capture.graph import CapturedStep
 from gradtight.training.engine.capture.guard import Change, Guard
@@ -188,9 +189,10 @@ class Capture:
             return None
         device = self._device
         autocast = torch.is_autocast_enabled(device.device.type) and torch.get_autocast_dtype(device.device.type)
-        modes = (torch.is_grad_enabled(), torch.is_anomaly_enabled(), autocast, device.modes())
+        modes = (torch.is_grad_enabled(), torch.is_anomaly_enabled(), torch.get_default_dtype(), autocast)
         scheduled = tuple(phase.is_scheduled(self._engine.step_count) for phase in self._engine.phases)
-        key = (layout, modes, scheduled, *[(phase, place_in(phase.updater.window)) for phase in wanted])
+        places = [(phase, place_in(phase.updater.window)) for phase in wanted]
+        key = (layout, repeats_in(inputs), modes, device.modes(), scheduled, *places)
         if (kind := self._kinds.get(key)) is None:
             self._remember(key)
             return None
@@ -236,7 +238,7 @@ class Capture:
         generators = guard.generators | rng.global_generators()
         generators = {name: each for name, each in generators.items() if each is not self._device.generator}
         states = rng.get_states(generators)
-        with self._device.reporting_waits(trace.note_wait):
+        with self._device.reporting_waits(trace.note_wait), reporting_clock(guard, trace.note_clock):
             updates = self._run_eagerly(run, batch, trace)
         if not any(update.skipped for update in updates.values()):  # a skip takes another way, and reads values
             try:

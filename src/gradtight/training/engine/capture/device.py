@@ -42,6 +42,9 @@ class CudaDevice:
         return (
             backends.cuda.matmul.fp32_precision,
             backends.cudnn.conv.fp32_precision,
+            backends.cuda.flash_sdp_enabled(),
+            backends.cuda.mem_efficient_sdp_enabled(),
+            backends.cuda.cudnn_sdp_enabled(),
             backends.cudnn.enabled,
             backends.cudnn.deterministic,
             torch.are_deterministic_algorithms_enabled(),

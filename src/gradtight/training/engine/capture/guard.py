@@ -7,13 +7,17 @@ only the attributes that the reached code names are watched, so that a trainer's
 
 import dis
 import logging
+import os
 import sys
+import threading
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
 from functools import lru_cache, partial
 from itertools import chain, repeat
 from operator import attrgetter, is_
+from queue import SimpleQueue
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -37,9 +41,15 @@ MOST_VALUES = 200_000
 MOST_BYTES = 4_000_000
 
 _ABSENT = object()
-_BY_ANY_NAME = {"getattr", "vars", "__dict__", "asdict"}  # code with these may read attributes that it does not name
+_BY_ANY_NAME = {"getattr", "vars", "globals", "__dict__", "asdict"}  # code with these may read what it does not name
+_ENVIRONMENT = {"environ", "getenv"}
 _NOT_IN_A_STEP = {"__init__", "__post_init__", "__new__", "__repr__", "__str__", "__getstate__", "__setstate__"}
 _TENSOR_FACTS = (Tensor.data_ptr, attrgetter("requires_grad", "shape"), gradient_hooks, accumulation_hooks)
+# Python's own holders of state that have no attributes to read, and how to read each.
+_READERS: dict[type, Callable[[Any], Any]] = {
+    ContextVar: lambda each: each.get(_ABSENT),
+    SimpleQueue: SimpleQueue.qsize,
+}
 
 
 class Change(NamedTuple):
@@ -69,6 +79,7 @@ class Guard:
         self._sequences: list[Any] = []
         self._sized: list[Any] = []
         self._arrays: list[Any] = []
+        self._opaque: list[Any] = []  # of the types in `_READERS`
         self._entries: dict[tuple[int, str], dict[str, Any]] = {}  # globals and instances' attributes
         self._attributes: dict[tuple[int, str], Any] = {}  # of cells, classes and objects with slots
 
@@ -87,6 +98,9 @@ class Guard:
                 self.places.add((id(owner), name))
             elif follow:
                 self.watch(value, name)
+
+    def reaches(self, thing: Any) -> bool:
+        return id(thing) in self._met
 
     def settle(self) -> None:
         while self._todo:
@@ -134,6 +148,7 @@ class Guard:
             map(_attribute, self._holders, self._fields),
             chain.from_iterable(map(dict.values, filter(None, self._dicts))),
             chain.from_iterable(self._sequences),
+            (_READERS[type(each)](each) for each in self._opaque),
         )
 
     def _changes(self) -> Iterator[Change]:
@@ -148,6 +163,7 @@ class Guard:
                 yield Change((id(each), key), key if isinstance(key, str) else label, label)
         for each in self._sequences:
             yield from repeat(self._change_of(each), len(each))
+        yield from map(self._change_of, self._opaque)
 
     def _change_of(self, thing: Any) -> Change:
         return Change(id(thing), self._labels[id(thing)])
@@ -160,7 +176,7 @@ class Guard:
 
     def _visit(self, thing: Any) -> None:
         kind, label = type(thing), self._labels[id(thing)]
-        if issubclass(kind, Tensor | np.ndarray):
+        if issubclass(kind, Tensor | np.ndarray) or _has_buffer(thing):
             self._visit_array(thing)
         elif issubclass(kind, GENERATOR_TYPES):
             self.generators[label] = thing
@@ -174,6 +190,15 @@ class Guard:
             self.watch(thing.__self__, label)
         elif issubclass(kind, weakref.ref):
             self.watch(thing(), label)
+        else:
+            self._visit_other(thing)
+
+    def _visit_other(self, thing: Any) -> None:
+        kind, label = type(thing), self._labels[id(thing)]
+        if kind in _READERS:
+            self._opaque.append(thing)
+            self.places.add(id(thing))
+            self.watch(_READERS[kind](thing), label)
         elif hasattr(kind, "__next__") and not hasattr(kind, "write"):
             raise Obstacle(f"can draw from the iterator `{label}`", USE_A_TENSOR, self.line_naming(label))
         elif not issubclass(kind, logging.Logger):
@@ -184,11 +209,12 @@ class Guard:
             if array.layout != torch.strided or nn.parameter.is_lazy(array):
                 return
             self.tensors.append(array)
+            self._visit_object(array)  # `weight.scale = 0.5`
             self.watch(gradient_hooks(array), "a tensor's hooks")
             self.watch(accumulation_hooks(array), "a tensor's hooks")
             if self._device.holds(array) or not array.is_cpu:
                 return
-        if array.nbytes > MOST_BYTES:
+        if (array if isinstance(array, Tensor | np.ndarray) else memoryview(array)).nbytes > MOST_BYTES:
             raise self._too_much(array)
         self._arrays.append(array)
         self.places.add(id(array))
@@ -231,28 +257,35 @@ class Guard:
         if not is_from_library(function.__module__):
             self._reads_by_any_name |= not _BY_ANY_NAME.isdisjoint(names_in(code))
         self._objects.append(function)
+        self._size(function, vars(function))
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._labels[id(cell)], self._users[id(cell), "cell_contents"] = name, code
             self._watch_attribute(cell, "cell_contents", name)
         names = list(filter(str.isidentifier, _operands(code, "GLOBAL")))  # pytest's rewritten asserts use others
         self.watch_entries(function.__globals__, names)
         self._users.update({(id(function.__globals__), name): code for name in names})
+        self._watch_modules_of(function)
+
+    def _watch_modules_of(self, function: FunctionType) -> None:
+        """What it gets at through no variable."""
+        code = function.__code__
         for name in _operands(code, "IMPORT_NAME"):
             self.watch(sys.modules.get(name), name)
+        if "globals" in names_in(code):
+            self.watch(sys.modules.get(function.__module__), "globals")
+        if not _ENVIRONMENT.isdisjoint(names_in(code)):
+            self.watch(os.environ, "environ")
 
     def _visit_object(self, thing: Any) -> None:
         if issubclass(type(thing), type | ModuleType):
             if not is_infrastructure(thing.__module__ if isinstance(thing, type) else vars(thing).get("__name__")):
                 self._objects.append(thing)
+                self._size(thing, vars(thing))
             return
         label = self._labels[id(thing)]
         self.watch(type(thing), label)
         self._objects.append(thing)
-        if not isinstance(own := _attribute(thing, "__dict__"), dict):
-            return
-        self._labels.setdefault(id(own), label)
-        if not type(thing).__module__.startswith("gradtight.training"):
-            self._sized.append(own)
+        self._size(thing, own := _vars(thing))
         if isinstance(thing, nn.Module) and is_initialised(thing):
             # The older weight norm and spectral norm compute the weight anew for each forward, as an attribute.
             hooks = forward_pre_hooks(thing).values()
@@ -261,23 +294,37 @@ class Guard:
             ]
             self.watch_entries(own, sorted(MODULE_FIELDS & own.keys()))
 
+    def _size(self, thing: Any, attributes: Any) -> None:
+        """An attribute may be added later, which `getattr(config, "weight", 1)` would then find."""
+        self._labels.setdefault(id(attributes), self._labels[id(thing)])
+        self._sized.append(attributes)
+
     def _visit_named(self, thing: Any) -> None:
         if isinstance(thing, type):
             self._visit_class(thing)
             return
         own, kind = _vars(thing), type(thing)
         is_whole = kind not in (ModuleType, FunctionType) and self._reads_any_attribute(kind)
-        names = [name for name in own if (is_whole or name in self.names) and (id(own), name) not in self._entries]
+        names = [name for name, value in own.items() if is_whole or self._may_read(name, value, kind)]
+        names = [name for name in names if (id(own), name) not in self._entries]
         if isinstance(thing, Updater):  # capture follows this one itself, and an STFT has a `window` too
             names = [name for name in names if name != "window"]
+        is_ours = kind.__module__.startswith("gradtight.training")
+        if is_ours:  # a watched step tells whether it reads this; a callback that it reaches may well name it
+            names = [name for name in names if name != "step_count"]
         self.watch_entries(own, [name for name in names if not self._is_computed(thing, name)])
-        if kind.__module__.startswith("gradtight.training"):  # `updater.optimizer`
+        if is_ours:  # `updater.optimizer`
             for name in sorted(self.names):
                 if isinstance(getattr(kind, name, None), property):
                     self.watch(getattr(thing, name), name)
         for name in _slots(kind):
             if is_whole or name in self.names:
                 self._watch_attribute(thing, name, name)
+
+    def _may_read(self, name: str, value: Any, holder: type) -> bool:
+        """A name that is worked out may mean any plain value of a Python module or a class, as in a `config.py`."""
+        is_setting = holder in (ModuleType, type) and isinstance(value, PLAIN)
+        return name in self.names or (is_setting and self._reads_by_any_name)
 
     def _is_computed(self, thing: Any, name: str) -> bool:
         is_tensor = type(_vars(thing)[name]) is Tensor
@@ -292,7 +339,7 @@ class Guard:
             for name, value in vars(each).items():
                 is_method = isinstance(value, FunctionType | staticmethod) and name not in _NOT_IN_A_STEP
                 is_called = is_method and (name.startswith("__") or any(name in vars(base) for base in bases))
-                if is_called or (name in self.names and not name.startswith("__")):
+                if is_called or (self._may_read(name, value, type) and not name.startswith("__")):
                     self._watch_attribute(each, name, name)
 
     def _reads_any_attribute(self, kind: type) -> bool:
@@ -333,14 +380,23 @@ def _attribute(holder: Any, field: str) -> Any:
 
 
 def _vars(thing: Any) -> dict[str, Any]:
-    own = _attribute(thing, "__dict__")
+    own = vars(thing) if issubclass(type(thing), threading.local) else _attribute(thing, "__dict__")
     return own if isinstance(own, dict) else {}
+
+
+def _has_buffer(thing: Any) -> bool:
+    """As `array.array` has, and the ctypes behind a `multiprocessing.Value`."""
+    try:
+        with memoryview(thing) as view:
+            return not view.readonly
+    except (TypeError, ValueError, BufferError):
+        return False
 
 
 def _bytes_of(array: Any) -> bytes:
     if isinstance(array, Tensor):
         array = array.detach().contiguous().view(-1).view(torch.uint8).numpy()
-    return bytes(array.tobytes())
+    return array.tobytes() if isinstance(array, np.ndarray) else bytes(memoryview(array))
 
 
 def _slots(kind: type) -> list[str]:

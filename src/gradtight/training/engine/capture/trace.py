@@ -13,7 +13,7 @@ from gradtight._torch.autograd import arguments_of
 from gradtight.training import rng
 from gradtight.training.engine.capture.device import CudaDevice
 from gradtight.training.engine.capture.obstacles import USE_A_TENSOR, Line, Obstacle, running_line
-from gradtight.training.watcher import StepWatcher
+from gradtight.training.watcher import StepWatcher, watcher
 
 _NO_KERNEL = {"detach", "alias", "record_stream"}
 _COPIES = {"to_copy", "copy"}
@@ -74,8 +74,12 @@ class Trace(StepWatcher):
     def note_step_count(self) -> None:
         self.refuse("reads `engine.step_count`", f"Use the Phase's every, start or when. {USE_A_TENSOR}")
 
+    def note_clock(self) -> None:
+        self.refuse("reads the clock", f"Read it in batch_start or batch_end. {USE_A_TENSOR}")
+
     def note_wait(self) -> None:
-        if self._running_on == get_ident():
+        """torch holds a kernel's warning back until the outermost call from Python returns, such as a backward."""
+        if watcher() is self or self._running_on == get_ident():
             self.refuse(*_WAITS)
 
     def refuse(self, cause: str, way_out: str) -> None:
