@@ -249,6 +249,11 @@ def test_a_weight_in_a_tensor_and_a_trainers_other_counters_keep_the_graph():
     assert replays(change) == 10 - WARM_UP
 
 
+def test_a_counter_that_the_step_can_reach_and_does_not_move_keeps_the_graph():
+    numbers = itertools.count()
+    assert replays(lambda program: setattr(program, "adjust", lambda loss: numbers and loss), batches=4) == 1
+
+
 def test_an_assert_that_pytest_has_rewritten_keeps_the_graph():
     def checked(loss):
         assert loss.dim() == 0
@@ -264,6 +269,7 @@ def pooled(loss, pool):
 
 def dependences(program):
     log, pool, ramp, own, stats = [], [], itertools.count(1), np.random.default_rng(0), {}
+    turns = itertools.cycle([1.0] * 5 + [2.0])
     return {
         "random.random": lambda loss: loss * (random.random() < 2),
         "np.random.rand": lambda loss: loss * (np.random.rand() < 2),
@@ -273,6 +279,7 @@ def dependences(program):
         "step_count": lambda loss: loss * (program.engine.step_count < 1000),
         "updates": lambda loss: loss * (program.d.updates < 1000),
         "next(ramp)": lambda loss: loss * (next(ramp) < 1000),
+        "next(turns)": lambda loss: loss * next(turns),
         "pool": lambda loss: pooled(loss, pool),
         "log.append": lambda loss: log.append(1) or loss,
         "stats.update": lambda loss: stats.update(last=loss.detach()) or loss,

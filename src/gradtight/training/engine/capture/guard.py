@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from itertools import chain, repeat
+from itertools import chain, count, repeat
 from operator import attrgetter, is_
 from queue import SimpleQueue
 from types import BuiltinMethodType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -49,6 +49,7 @@ _TENSOR_FACTS = (Tensor.data_ptr, attrgetter("requires_grad", "shape"), gradient
 _READERS: dict[type, Callable[[Any], Any]] = {
     ContextVar: lambda each: each.get(_ABSENT),
     SimpleQueue: SimpleQueue.qsize,
+    count: repr,  # libraries number things with one, and a Transformers model can reach several
 }
 
 
