@@ -122,3 +122,14 @@ def test_wrong_pairs_and_limits_are_refused():
     ]:
         with pytest.raises(gt.GradtightError, match=why):
             gt.Updater(optimizer, clip_norm=limits)
+
+
+def test_a_small_gradient_at_an_fp16_output_survives_being_handed_back():
+    layer = nn.Linear(3, 2)
+    nn.init.zeros_(layer.bias)
+    updater = gt.Updater(torch.optim.SGD(layer.parameters(), 1), scaler=torch.amp.GradScaler("cpu"))
+    with torch.autocast("cpu", torch.float16):
+        output = layer(torch.randn(4, 3))
+    (slope,) = updater.grad(1e-8 * output.float().sum(), [output])
+    updater.minimize(gt.Loss({}, gradients=[(output, slope)]))
+    assert layer.bias.tolist() == pytest.approx([-4e-8] * 2, rel=0.01, abs=0)

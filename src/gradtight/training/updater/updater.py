@@ -196,7 +196,11 @@ class Updater:
             if explained := explain(error, Graph(outputs), self.owner):
                 raise explained from error
             raise
-        return grads if scale is None else map_tensors(lambda grad: grad * scale.reciprocal(), grads)
+        if scale is None:
+            return grads
+        # Unscaled in 16 bits, a small gradient would underflow after all.
+        widened = map_tensors(lambda grad: grad.float() if grad.dtype == torch.float16 else grad, grads)
+        return map_tensors(lambda grad: grad * scale.reciprocal(), widened)
 
     def step_scheduler(self, metric: float | None = None) -> None:
         """Move the scheduler once. Without `Engine.fit`, call it yourself for "epoch" and "plateau"."""
