@@ -35,6 +35,8 @@ class StepCall:
     """What a fused optimizer is about to divide the gradients by."""
     rounds: int = 0
     """How often the gradients have been ready in this call: more than once under L-BFGS."""
+    has_stepped: bool = False
+    """It was found ready only after the update, as when an optimizer never calls its closure."""
 
 
 class StepListener(Protocol):
@@ -144,6 +146,7 @@ class _Steps:
             if owner is optimizer:
                 if call:
                     if not call.rounds:
+                        call.has_stepped = True
                         self._ready(call)
                     self.listener.step_end(call)
                 return

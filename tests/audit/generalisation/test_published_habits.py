@@ -111,3 +111,20 @@ def test_a_weight_whose_gradient_is_rounding_noise_may_stand_still():
         for x in torch.randn(12, 8, 1):
             step(opt, mse(net(x), x))
     assert found(report) == []
+
+
+def test_an_optimizer_that_ignores_its_closure_loses_no_update():
+    class Plain(torch.optim.Optimizer):
+        @torch.no_grad()
+        def step(self, closure=None):
+            for parameter in self.param_groups[0]["params"]:
+                parameter -= 0.1 * parameter.grad
+
+    with gt.audit() as report:
+        net = torch.nn.Linear(4, 1)
+        optimizer = Plain(net.parameters(), {"lr": 0.1})
+        for x in torch.randn(12, 8, 4):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            optimizer.step(lambda: None)
+    assert report.verdict == "clean", report

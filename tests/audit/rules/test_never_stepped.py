@@ -1,3 +1,6 @@
+import torch
+
+import gradtight as gt
 from gradtight.audit import events as e
 from tests.audit.story import Story, network, optimizer, two_players
 
@@ -45,3 +48,15 @@ def test_a_run_that_is_cut_short_in_its_first_window_is_a_note():
         story.backward(10, net)
     assert story.verdicts(complete=False) == [("never-stepped", "note", 10)]
     assert story.verdicts(complete=True) == [("never-stepped", "error", 10)]
+
+
+def test_an_idle_optimizer_from_before_the_audit_is_none_of_its_business():
+    earlier = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+    with gt.audit() as report:
+        net = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(net.parameters())
+        for x in torch.randn(8, 4, 2):
+            optimizer.zero_grad()
+            net(x).square().mean().backward()
+            optimizer.step()
+    assert earlier.param_groups and (report.findings, len(report.optimizers)) == ([], 1), report

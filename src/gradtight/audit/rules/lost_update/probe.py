@@ -61,6 +61,8 @@ class UpdateProbe(Probe):
 
     def step_ready(self, step: LiveStep) -> None:
         optimizer = step.call.optimizer
+        if step.call.has_stepped:
+            return
         # L-BFGS rightly stands still once it has converged.
         if step.call.skipped or step.call.rounds > 1 or not step.leaves or isinstance(optimizer, LBFGS):
             return

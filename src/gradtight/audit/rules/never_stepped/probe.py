@@ -10,6 +10,8 @@ class WaitingProbe(Probe):
         if step.owner.opt.steps != 1:
             return
         for owner in list(self.observed.registry.owners.values()):
+            if owner.opt.made is None:  # it is older than the audit, as one of a notebook's earlier cells is
+                continue
             tensors = (leaf.tensor() for leaf in owner.leaves)
             if not owner.opt.steps and any(tensor is not None and tensor.requires_grad for tensor in tensors):
                 self.observed.emit(YetToStep(owner.opt))
