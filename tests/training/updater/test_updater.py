@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtight as gt
+from gradtight.training.updater import buffer_guard
 from tests.training.oracle import assert_near, assert_same, engine_loop, engine_of, plain_step, updater_loop, updaters
 from tests.training.zoo import WIDTH, Gan, Heads, mlp
 
@@ -121,7 +122,11 @@ def test_raise_leaves_the_weights_and_the_next_step_clean():
 
 
 @pytest.mark.parametrize(("nonfinite", "expected"), [("skip", 1), ("raise", 1), ("ignore", 0)])
-def test_host_synchronisations_per_update(nonfinite, expected):
+def test_host_synchronisations_per_update(nonfinite, expected, monkeypatch):
+    # Buffers are read after every call, and those of other tests' networks may still be guarded.
+    monkeypatch.setattr(buffer_guard, "unseen_modules", list)
+    buffer_guard.begin()
+
     class CountReads(TorchDispatchMode):
         count = 0
 
