@@ -288,7 +288,8 @@ def dependences(program):
         "item()": lambda loss: loss * (loss.item() > 0),
         "loss > 0": lambda loss: loss[loss > 0].sum(),
         "torch.tensor": lambda loss: loss * torch.tensor(2.0, device=DEVICE),
-        "Normal": lambda loss: torch.distributions.Normal(loss, loss).rsample(),
+        # It validates by default, until any torch.compile in the process turns that off.
+        "Normal": lambda loss: torch.distributions.Normal(loss, loss, validate_args=True).rsample(),
     }
 
 
