@@ -247,13 +247,21 @@ def _read_mean(node: Node, path: _Path) -> Reduction:
 
 
 def _read_sum(node: Node, path: _Path, weights: Collection[Tensor]) -> Reduction:
-    if not nodes.depends_on_data(node, weights):
+    if not nodes.depends_on_data(node, weights) or _adds_up_features(node, weights):
         return Reduction("mean", node)
     inner, elements, _ = _linear_trunk(node)
     if operation(node) in _INNER_PRODUCTS and (scale := _scale_of(node)):
         inner.append(scale)
     scales = (*path.scales, *inner)
     return Reduction("sum", node, input_shape(node), factor=path.factor, scales=scales, elements=elements)
+
+
+def _adds_up_features(node: Node, weights: Collection[Tensor]) -> bool:
+    """Whether it is a product with a weight, as a linear layer on one sample is. `x.sum(0) @ w` has added up rows."""
+    inputs = input_nodes(node)
+    if operation(node) not in _INNER_PRODUCTS or any(operation(each) in _SUMS for each in inputs):
+        return False
+    return not all(nodes.depends_on_data(each, weights) for each in inputs)
 
 
 def _linear_trunk(node: Node) -> tuple[list[Scale], int, bool]:

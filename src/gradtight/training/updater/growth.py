@@ -226,9 +226,6 @@ def _reciprocals(reduction: Reduction) -> list[Scale]:
 
 def _has_rows(reduction: Reduction) -> bool:
     """False if the batch was reduced before the sum, as in a Dice loss or a covariance."""
-    # A product with a weight adds up features and not samples, as a linear layer on one sample does.
-    if not all(nodes.depends_on_data(each, ()) for each in input_nodes(reduction.node)):
-        return False
     for node in nodes.trunk(reduction.node):
         name = operation(node)
         if name in ("Mean", "Var", "Std", "Sum") and nodes.reduces_rows(node):
