@@ -289,7 +289,11 @@ def test_gradients_that_cancel_are_a_leak_only_between_players(game, joined):
                 optimizer.step()
                 optimizer.zero_grad()
 
-    assert verdicts(train) == ([("leak", "error")] if game else [])
+    if game:
+        assert verdicts(train) == [("leak", "error")]
+    else:  # the two phases cancel, exactly or to rounding, so nothing is learnt
+        rules = {rule for rule, _ in verdicts(train)}
+        assert rules and rules <= {"zero-gradient", "lost-update"}
 
 
 @pytest.mark.parametrize(("bare_score", "severity"), [(True, "error"), (False, "note")])

@@ -105,7 +105,8 @@ class ZeroGradient(Rule):
     def is_explained_by(self, own: Fault, other: Fault) -> bool:
         if other.rule in ("unreached", "dead-term"):
             return not set(own.params).isdisjoint(other.params)
-        return own.opt is other.opt and other.severity == "error" and other.rule in ("lost-grad", "loss-scale", "clip")
+        causes = ("leak", "lost-grad", "loss-scale", "clip")  # a leaked gradient may cancel the optimizer's own
+        return own.opt is other.opt and other.severity == "error" and other.rule in causes
 
     def _forget(self, event: Forgotten) -> None:
         self._zeros.pop(event.thing, None)
