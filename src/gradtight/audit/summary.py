@@ -79,7 +79,8 @@ def _without_remakes(history: History) -> list[Opt]:
     """An inner loop may make its optimizer anew each time. The first few stand for the rest."""
     made: Counter[object] = Counter()
     shown = []
-    for opt, stats in history.optimizers.items():
+    # In the order of their first steps, which is that of the program's loop.
+    for opt, stats in sorted(history.optimizers.items(), key=lambda pair: pair[1].first_step or math.inf):
         key = opt.made, opt.name.partition("#")[0]
         made[key] += 1
         if (stats.steps or stats.waiting) and made[key] <= _MOST_REMAKES:
