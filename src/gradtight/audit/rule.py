@@ -51,6 +51,11 @@ class Rule:
     def start(self) -> None:
         """Make the rule's state, and call `self.ledger.subscribe(EventClass, handler)`."""
 
+    def count_repeat(self, known: dict[Any, Repeat[T]], key: object, example: T) -> None:
+        """Count one more of a pattern in the rule's state. Its first example is kept."""
+        seen = known.get(key) or self.history.add_pattern(known, key, Repeat(example))
+        seen.count += 1
+
     def faults(self) -> Iterable[Fault]:
         """What this process has done wrong so far."""
         return ()

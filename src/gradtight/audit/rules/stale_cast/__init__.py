@@ -32,8 +32,7 @@ class StaleCast(Rule):
         known = event.loss.state(_StaleCasts)
         for stale in event.graph.stale:
             if stale.kind == "cast":
-                seen = known.get(stale.changed) or self.history.add_pattern(known, stale.changed, Repeat(stale))
-                seen.count += 1
+                self.count_repeat(known, stale.changed, stale)
 
 
 def _fault(loss: LossHistory, stale: StaleWeights, count: int) -> Fault:

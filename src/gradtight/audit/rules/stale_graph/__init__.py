@@ -33,8 +33,7 @@ class StaleGraph(Rule):
         known = event.loss.state(_StaleGraphs)
         for stale in event.graph.stale:
             if stale.kind == "graph":
-                seen = known.get(stale.changed) or self.history.add_pattern(known, stale.changed, Repeat(stale))
-                seen.count += 1
+                self.count_repeat(known, stale.changed, stale)
 
 
 def _fault(loss: LossHistory, stale: StaleWeights, count: int) -> Fault:
