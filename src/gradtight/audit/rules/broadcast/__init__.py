@@ -35,8 +35,7 @@ class Broadcast(Rule):
 
     def _note(self, event: CrossedLoss) -> None:
         site = event.crossing.site
-        seen = self._seen.get(site) or self.history.add_pattern(self._seen, site, Repeat(event))
-        seen.count += 1
+        self.count_repeat(self._seen, site, event)
 
 
 def _fault(loss: CrossedLoss, count: int) -> Fault:

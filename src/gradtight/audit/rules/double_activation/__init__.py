@@ -30,8 +30,7 @@ class DoubleActivation(Rule):
             yield _fault(seen.first, seen.count)
 
     def _note(self, event: SquashedTwice) -> None:
-        seen = self._seen.get(event.backward) or self.history.add_pattern(self._seen, event.backward, Repeat(event))
-        seen.count += 1
+        self.count_repeat(self._seen, event.backward, event)
 
 
 def _fault(seen: SquashedTwice, count: int) -> Fault:

@@ -43,8 +43,7 @@ class EvalMode(Rule):
 
     def _note(self, event: BackwardInEval) -> None:
         key = event.switch, event.backward, event.validated
-        seen = self._seen.get(key) or self.history.add_pattern(self._seen, key, Repeat(event))
-        seen.count += 1
+        self.count_repeat(self._seen, key, event)
 
     def _trains(self, event: BackwardInEval) -> bool:
         """A generator's loss goes through the discriminator, and does not train it."""
